@@ -1,5 +1,6 @@
 """Real NCCL ranks for tests. Ranks that outnumber the GPUs share them."""
 
+import faulthandler
 import os
 import tempfile
 
@@ -12,10 +13,11 @@ from tests.ranks import on_ranks
 def on_nccl_ranks(function, ranks, *args, timeout=120):
     """Each rank's result of the module-level ``function``, in a job whose backend is gloo on CPU and NCCL on CUDA."""
     with tempfile.TemporaryDirectory() as folder:
-        return on_ranks(_rejoin, ranks, folder, function, args, timeout=timeout)
+        return on_ranks(_rejoin, ranks, folder, function, args, timeout, timeout=timeout)
 
 
-def _rejoin(folder, function, args):
+def _rejoin(folder, function, args, timeout):
+    faulthandler.dump_traceback_later(timeout * 0.7)  # Ranks that hang show where.
     rank, ranks = dist.get_rank(), dist.get_world_size()
     dist.barrier()
     dist.destroy_process_group()

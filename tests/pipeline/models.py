@@ -30,7 +30,7 @@ class LanguageModel(nn.Module):
 
 
 def sentences(rows, length=6, seed=0):
-    generator = torch.Generator().manual_seed(seed)
+    generator = torch.Generator(torch.get_default_device()).manual_seed(seed)
     tokens, labels = torch.randint(37, (2, rows, length), generator=generator)
     return tokens, labels.masked_fill(torch.arange(length) > torch.arange(rows)[:, None] * 5 % length, -100)
 

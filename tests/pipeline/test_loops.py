@@ -89,7 +89,7 @@ def a_scaler_in_fp16():
         torch.manual_seed(0)
         model = compiled(Stack(lambda model, y, x: y.float().square().mean() * 1e-8), precision="fp16", **options)
         optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
-        scaler = torch.amp.GradScaler("cpu", init_scale=2.0**50, backoff_factor=2.0**-20)
+        scaler = torch.amp.GradScaler(torch.get_default_device().type, init_scale=2.0**50, backoff_factor=2.0**-20)
         for _ in range(3):
             optimizer.zero_grad()
             scaler.scale(model(data(6, 8))).backward()
@@ -125,12 +125,14 @@ def run(scripts):
         script()
 
 
+SCRIPTS = [
+    *(accumulation_clipping_and_calls_without_backward, a_loss_outside_the_model, frozen_stages_and_adapters),
+    *(dropout, a_scaler_in_fp16, statistics_of_a_micro_batch, batch_norm_in_stages_without_micro_batches),
+]
+
+
 def test_what_scripts_do():
-    scripts = [
-        *(accumulation_clipping_and_calls_without_backward, a_loss_outside_the_model, frozen_stages_and_adapters),
-        *(dropout, a_scaler_in_fp16, statistics_of_a_micro_batch, batch_norm_in_stages_without_micro_batches),
-    ]
-    on_ranks(run, 2, scripts)
+    on_ranks(run, 2, SCRIPTS)
 
 
 def move_a_checkpoint(folder):

@@ -35,7 +35,8 @@ def _run(module, name, kwargs):
 
 def compiled(model, shape=None, **options):
     mesh = autopar.init_mesh(shape)
-    options = {"strategy": "zero3", "cluster": autopar.Cluster.preset("cpu", tuple(mesh.shape)), **options}
+    cluster = autopar.Cluster.preset("cpu" if mesh.device_type == "cpu" else "h100", tuple(mesh.shape))
+    options = {"strategy": "zero3", "cluster": cluster, **options}
     return autopar.compile(model, mesh, **options)
 
 
@@ -51,9 +52,8 @@ def whole(tensor):
 def assert_close(actual, expected, name=""):
     assert (actual is None) == (expected is None), name
     if expected is not None:
-        torch.testing.assert_close(
-            whole(actual.detach()), expected.detach(), rtol=1e-4, atol=1e-5, msg=lambda m: f"{name}: {m}"
-        )
+        actual = whole(actual.detach()).to(expected.device)  # Offloaded masters lie on the host.
+        torch.testing.assert_close(actual, expected.detach(), rtol=1e-4, atol=1e-5, msg=lambda m: f"{name}: {m}")
 
 
 def assert_same(plain, model):
@@ -80,7 +80,7 @@ def assert_sharded(model):
 
 
 def data(*shape, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+    return torch.randn(shape, generator=torch.Generator(torch.get_default_device()).manual_seed(seed))
 
 
 def own(tensor, counts, dim=0):
