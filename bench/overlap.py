@@ -1,13 +1,12 @@
 """Real NCCL ranks beside DDP and FSDP2, and how collectives overlap compute: ``python -m bench.overlap``.
 
-A Llama trains in bf16, with fp32 masters and reductions. Ranks that outnumber the GPUs share them and talk through
+The model trains in bf16, with fp32 masters and reductions. Ranks that outnumber the GPUs share them and talk through
 sockets. That exercises the streams and their order, but the step times then say nothing about a real cluster.
 """
 
 from __future__ import annotations
 
 import argparse
-import json
 import statistics
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -17,12 +16,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import autopar
 from bench import common
 from tests.gpu.nccl import on_nccl_ranks
+from tests.gpu.traces import hidden_products, kernels_of
 
 VOCABULARY = 4096
 LOSS_TOLERANCE = 1e-2
@@ -51,7 +51,28 @@ SIDES = {
     **{f"autopar {strategy}": partial(ours, strategy=strategy) for strategy in ("ddp", "zero3", "auto")},
 }
 
-PINS = {"*q_proj.weight": "S0,R", "*o_proj.weight": "R,S0", "*up_proj.weight": "S0,R", "*down_proj.weight": "R,S0"}
+PINS = {"*.up.weight": "S0,R", "*.down.weight": "R,S0"}
+WIDTH, TOKENS = 4096, 2048
+
+
+class Block(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.norm, self.up, self.down = nn.RMSNorm(WIDTH), nn.Linear(WIDTH, 4 * WIDTH), nn.Linear(4 * WIDTH, WIDTH)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.down(nn.functional.gelu(self.up(self.norm(x))))
+
+
+class Blocks(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        torch.manual_seed(0)
+        with torch.device("cuda"):
+            self.table, self.blocks = nn.Embedding(VOCABULARY, WIDTH), nn.Sequential(Block(), Block())
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.blocks(self.table(tokens)).float().square().mean()
 
 
 def tensor_parallel(model: nn.Module, **options: Any) -> nn.Module:
@@ -76,47 +97,39 @@ def merged(intervals: Iterable[Interval]) -> list[Interval]:
     return result
 
 
-def overlap_of(trace: dict[str, Any]) -> dict[str, Any]:
-    """When collective and other kernels ran, in milliseconds from the first, and for how long both did."""
-    kernels = [event for event in trace["traceEvents"] if event.get("cat") == "kernel"]
-    origin = min(event["ts"] for event in kernels)
-    lanes: dict[bool, list[Interval]] = {True: [], False: []}
-    for event in kernels:
-        start_ms = (event["ts"] - origin) / 1e3
-        lanes["nccl" in event["name"].lower()].append((start_ms, start_ms + event["dur"] / 1e3))
-    collectives, compute = merged(lanes[True]), merged(lanes[False])
+def overlap_of(spans: dict[str, list[Interval]]) -> dict[str, Any]:
+    """For how long collectives ran, other kernels, and both."""
+    collectives, compute = merged(spans["collectives"]), merged(spans["products"] + spans["others"])
     collective_ms, compute_ms, either_ms = (
-        sum(end - start for start, end in spans) for spans in (collectives, compute, merged(collectives + compute))
+        sum(end - start for start, end in lane) for lane in (collectives, compute, merged(collectives + compute))
     )
     return {
         "collective_ms": collective_ms,
         "compute_ms": compute_ms,
         "both_ms": collective_ms + compute_ms - either_ms,
-        "spans": {"compute": compute, "collectives": collectives},
+        "products": len(spans["products"]),
+        "hidden_products": hidden_products(spans),
+        "spans": {kind: spans[kind] for kind in ("products", "collectives")},
     }
 
 
-def profile(step: common.Step, path: Path) -> dict[str, Any]:
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
-        common.seconds_of(step)
-    profiler.export_chrome_trace(str(path))
-    return overlap_of(json.loads(path.read_text()))
-
-
 def measure(rounds: int, rows: int, traces: Path | None, is_tp: bool) -> dict[str, Any]:
-    batch = common.random_tokens(1 if is_tp else rows, 2048, VOCABULARY, "cuda")
+    batch = common.random_tokens(1 if is_tp else rows, TOKENS, VOCABULARY, "cuda")
     steps, results = {}, {}
     for name, wrap in (TENSOR_PARALLEL if is_tp else SIDES).items():
-        model = wrap(common.llama(*((4096, 2) if is_tp else (1024, 6)), VOCABULARY, "cuda"))
+        model = wrap(Blocks() if is_tp else common.llama(1024, 6, VOCABULARY, "cuda"))
         steps[name] = common.training_step(model, torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True), batch)
         results[name] = {"losses": common.losses_of(steps[name], 3)}
+        if isinstance(model, autopar.ParallelModule):
+            results[name]["pieces"] = sum(c.count for c in model.plan.collectives if c.detail.endswith("in pieces"))
     for name, seconds in common.alternate(steps, rounds, turn_s=0.01).items():
         error = common.relative_error(results[name]["losses"], next(iter(results.values()))["losses"])
         results[name] |= {"seconds": seconds, "loss_error": error}
     with TemporaryDirectory() as scratch:
         folder = traces if traces and dist.get_rank() == 0 else Path(scratch)
         for name, step in steps.items():
-            results[name] |= profile(step, folder / f"{name.replace(' ', '-')}.trace.json")
+            path = folder / f"{name.replace(' ', '-')}.trace.json"
+            results[name] |= overlap_of(kernels_of(partial(common.seconds_of, step), path))
     return {"hardware": torch.cuda.get_device_name(), "gpus": torch.cuda.device_count(), "sides": results}
 
 
@@ -128,11 +141,13 @@ def report(sides: dict[str, Any]) -> str:
             f"{statistics.median(side['seconds']) * 1e3:.0f}",
             *(f"{side[kind]:.0f}" for kind in ("collective_ms", "compute_ms")),
             *(f"{side['both_ms'] / max(side[kind], 1e-9):.0%}" for kind in ("collective_ms", "compute_ms")),
+            f"{side['hidden_products']} of {side['products']}",
+            str(side.get("pieces", "")),
             f"{side['loss_error']:.0e}",
         ]
         for name, side in sides.items()
     ]
-    return common.table([*header, "loss error"], lines)
+    return common.table([*header, "products under them", "pieces", "loss error"], lines)
 
 
 def plot(spans: dict[str, dict[str, list[Interval]]], path: Path) -> None:
@@ -156,7 +171,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--rows", type=int, default=16, help="of 2,048 tokens, per rank")
     parser.add_argument("--quick", action="store_true", help="3 rounds instead of 15")
-    parser.add_argument("--tp", action="store_true", help="a wider model, with and without products in pieces")
+    parser.add_argument(
+        "--tp", action="store_true", help="wide feed-forward blocks, with and without products in pieces"
+    )
     parser.add_argument("--traces", action="store_true", help="keep rank 0's profiler traces")
     parser.add_argument("--out", type=Path, default=common.RESULTS / "overlap")
     args = parser.parse_args(argv)

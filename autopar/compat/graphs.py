@@ -1,4 +1,4 @@
-"""What CUDA graphs need of the allocator and the dispatcher."""
+"""What CUDA graphs and streams need of the allocator, the dispatcher and the device."""
 
 from typing import Any
 
@@ -18,6 +18,11 @@ def borrowed(tensor: torch.Tensor) -> torch.Tensor:
     alias = tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
     alias = alias.conj() if tensor.is_conj() else alias
     return alias._neg_view() if tensor.is_neg() else alias
+
+
+def idle(cycles: int) -> None:
+    """Hold up the current stream, on one thread of the device."""
+    torch.cuda._sleep(cycles)
 
 
 def is_observed() -> bool:

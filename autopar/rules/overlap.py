@@ -55,7 +55,7 @@ def _expand(kernel: Callable[..., Any], view: RankView, expansion: Expansion) ->
         kind="matmul",
         kernels=PIECES,
         results=product((rows, columns)),
-        scratch_bytes=whole_bytes + whole_bytes // PIECES,
+        scratch_bytes=whole_bytes + whole_bytes // PIECES + whole_bytes // view.mesh[axis],
         traffic=(traffic(), traffic(PIECES - 1, is_overlapped=True)),
     )
     result = TensorMeta(view.result_shape(), dtype)

@@ -9,9 +9,12 @@ import torch.distributed as dist
 from torch import nn
 
 import autopar
+from autopar.comm.communicator import Comm
 from autopar.cost.hardware import Axis, Line
+from autopar.kernels import overlapped
 from autopar.rules import overlap
 from tests.gpu.nccl import on_nccl_ranks
+from tests.gpu.traces import hidden_products, kernels_of
 from tests.ranks import on_ranks
 
 PINS = {"*.up.weight": "S0,R", "*.down.weight": "R,S0"}
@@ -63,6 +66,25 @@ def check():
 
 def test_pieces_give_one_process_s_numbers():
     (on_nccl_ranks if torch.cuda.is_available() else on_ranks)(check, 2)
+
+
+def trace(folder):
+    comm = Comm.of(autopar.init_mesh())
+    x, y, weight = (torch.ones(n, m, device="cuda").bfloat16() for n, m in ((2048, 2048), (4096, 32768), (2048, 32768)))
+
+    def both():
+        torch.cuda._sleep(200_000_000)  # The host gets ahead, as it is in a step.
+        overlapped.gather_and_multiply(comm, 0, 2, 1024, x, weight)
+        overlapped.multiply_and_scatter(comm, 0, 2, 1024, y, weight.T)
+
+    both()
+    return hidden_products(kernels_of(both, folder / str(comm.index)))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_all_pieces_but_one_run_beside_a_collective(tmp_path):
+    # The gather has a product for each of its two runs of rows.
+    assert on_nccl_ranks(trace, 2, tmp_path) == [3 * (overlapped.PIECES - 1)] * 2
 
 
 @pytest.mark.parametrize(("tokens", "pays"), [(16, False), (8192, True)])
