@@ -171,9 +171,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--rows", type=int, default=16, help="of 2,048 tokens, per rank")
     parser.add_argument("--quick", action="store_true", help="3 rounds instead of 15")
-    parser.add_argument(
-        "--tp", action="store_true", help="wide feed-forward blocks, with and without products in pieces"
-    )
+    parser.add_argument("--tp", action="store_true", help="tensor parallelism, with and without products in pieces")
     parser.add_argument("--traces", action="store_true", help="keep rank 0's profiler traces")
     parser.add_argument("--out", type=Path, default=common.RESULTS / "overlap")
     args = parser.parse_args(argv)

@@ -44,6 +44,11 @@ def narrow_gathers(target: Target, forward: Phase, backward: Phase) -> None:
     _substitute(scales, forward, backward)
 
 
+def gathered_dtype(parameter: Value) -> torch.dtype:
+    """What the cost model expects of ``narrow_gathers``."""
+    return float8.E4M3 if _scale_op(parameter) else parameter.meta.dtype
+
+
 def _scale_op(parameter: Value) -> Op | None:
     """The call that finds its scales, if there is one, and all other readers are products that round it by them."""
     readers = [read.reader for read in parameter.reads]

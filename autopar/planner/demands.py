@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from autopar.codegen.lower import stored_dtype
+from autopar.codegen.narrow import gathered_dtype
 from autopar.cost.operators import kernel_kind
 from autopar.ir.graph import Joint
 from autopar.layout.sizes import Hints, evaluate
@@ -167,7 +168,8 @@ class _Reader:
     def _weights(self, parameters: set[Value]) -> Weights:
         stored = {p: elements(p.meta, {}) * stored_dtype(p).itemsize for p in parameters}
         trained = sum(size for parameter, size in stored.items() if parameter in self._nodes.gradients)
-        return Weights(sum(map(self._bytes, parameters)), sum(stored.values()), trained)
+        used = sum(elements(p.meta, {}) * gathered_dtype(p).itemsize for p in parameters)
+        return Weights(used, sum(stored.values()), trained)
 
     def _experts(self, op: Op) -> int:
         letters = (letter for letter, meaning in op.operator.rule.meanings.items() if meaning == "experts")

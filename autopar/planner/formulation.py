@@ -19,6 +19,7 @@ import numpy as np
 import torch
 
 from autopar.codegen.lower import Target, stored_dtype
+from autopar.codegen.narrow import gathered_dtype
 from autopar.codegen.widen import is_widened
 from autopar.ir.graph import TensorMeta
 from autopar.layout.spec import ShardingSpec
@@ -71,6 +72,10 @@ class ParameterClass:
     @property
     def stored(self) -> TensorMeta:
         return TensorMeta(self.meta.shape, stored_dtype(self.parameters[0]))
+
+    @property
+    def gathered(self) -> TensorMeta:
+        return TensorMeta(self.meta.shape, gathered_dtype(self.parameters[0]))
 
 
 @dataclass
@@ -238,7 +243,7 @@ class Formulation:
         keep, defer, offload = kind.flags()
         microbatches = self.space.grid.microbatches
         stored_mib = self.pricing.sizes_mib(kind.stored, [policy.storage for policy in kind.policies])
-        used, stored = kind.meta.dtype, kind.stored.dtype
+        used, stored = kind.gathered.dtype, kind.stored.dtype
         side, specs = self.side(kind.in_use)
         if is_read:
             times_s = self._transfer_times(kind, specs, lambda master, spec: (master, spec, (stored, used, used)))
@@ -255,7 +260,7 @@ class Formulation:
         side, specs = self.side(kind.gradient)
         wire = self.target.wire_dtype(kind.parameters[0])
         gradient = self.space.nodes.gradients[kind.parameters[0]].base
-        made = wire if is_widened(gradient, wire, self.target.device) else used
+        made = wire if is_widened(gradient, wire, self.target.device) else kind.meta.dtype
         times_s = self._transfer_times(
             kind, specs, lambda master, spec: (spec, master, (made, wire if spec.partial else stored, stored))
         )

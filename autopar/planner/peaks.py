@@ -155,8 +155,8 @@ class _Sizes:
         self.stored = pricing.sizes_mib(kind.stored, storages) * ~offload
         self.use_side, in_use = model.side(kind.in_use)
         is_master = np.array([[storage == spec for spec in in_use] for storage in storages])
-        is_master &= (~offload & (kind.stored.dtype == kind.meta.dtype))[:, None]
-        self.gathered = ~is_master * pricing.sizes_mib(kind.meta, in_use) * bool(kind.parameters[0].reads)
+        is_master &= (~offload & (kind.stored == kind.gathered))[:, None]
+        self.gathered = ~is_master * pricing.sizes_mib(kind.gathered, in_use) * bool(kind.parameters[0].reads)
         self.states = model.options.optimizer_states if kind.gradient else 0
         self.scratch = bool(self.states) and model.cluster.device_type != "cpu"
         if kind.gradient:

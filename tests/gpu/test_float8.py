@@ -10,6 +10,7 @@ from torch import nn
 
 import autopar
 from autopar.kernels import float8
+from autopar.planner.search import BudgetSearch
 from tests.gpu.nccl import on_nccl_ranks
 from tests.ranks import on_ranks
 
@@ -81,6 +82,18 @@ def same_under_every_plan(recipe):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_same_under_every_plan(recipe):
     (on_nccl_ranks if DEVICE == "cuda" else on_ranks)(same_under_every_plan, 2, recipe)
+
+
+def test_the_solver_prices_a_gather_at_one_byte(monkeypatch):
+    """With so few rows, a step is its traffic: two gathers of 1 or 2 bytes a weight, and a reduction of 4."""
+    with torch.device("meta"):
+        model, x = nn.Sequential(*(nn.Linear(16384, 16384, bias=False) for _ in range(8))), torch.empty(16, 16384)
+    solved, run = [], BudgetSearch.run
+    monkeypatch.setattr(BudgetSearch, "run", lambda search: solved.append(run(search)) or solved[-1])
+    for precision in ("fp8", "bf16"):
+        options = {"precision": precision, "strategy": "zero3", "microbatches": 1}
+        autopar.solve(model, autopar.Cluster.preset("h100", (16,)), (x,), **options)
+    assert solved[0].objective / solved[-1].objective == pytest.approx(6 / 8, abs=0.06)
 
 
 @pytest.mark.parametrize("dtype", [float8.E4M3, float8.E5M2])
