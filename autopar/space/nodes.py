@@ -40,6 +40,10 @@ class Value:
     """The parameters that it is, or is cheaply computed from, if it depends on nothing else."""
     reads: list[Read] = field(default_factory=list)
 
+    def __repr__(self) -> str:
+        """Printing the fields would follow every path through the graph."""
+        return f"Value({self.node.name})"
+
     @property
     def name(self) -> str:
         """A placeholder's name, as the user knows it."""
@@ -82,6 +86,9 @@ class Op:
     index: int
     reads: list[Read] = field(default_factory=list)
     block: int = 0
+
+    def __repr__(self) -> str:
+        return f"Op({self.node.name})"
 
     @property
     def result(self) -> Value:
