@@ -82,8 +82,10 @@ def apply(writer: Writer, step: Step, base: fx.Node) -> fx.Node:
     if target in RESHAPES:
         return writer.view(base, shape)
     if target is aten.as_strided.default:
-        flat, positions = _strided(writer, step, base)
-        return writer.shaped(aten.index.Tensor, flat, shape, [positions])
+        flat = _in_memory_order(writer, step, base)
+        if _is_reshape(step, base):
+            return writer.view(flat, shape)
+        return writer.shaped(aten.index.Tensor, flat, shape, [_positions(writer, shape, *step.args[:2])])
     if target in (aten.expand.default, aten.slice.Tensor) and shape == base.meta["value"].shape:
         return base
     if target is aten.expand.default:
@@ -119,10 +121,11 @@ def _scatter(writer: Writer, step: Step, base: fx.Node, part: fx.Node) -> fx.Nod
         end = start + step.value[step.index].shape[dim]
         return writer.shaped(aten.slice_scatter.default, base, shape, part, dim, start, end)
     if target is aten.as_strided.default:
-        flat, positions = _strided(writer, step, base)
-        flat = writer.shaped(aten.index_put.default, flat, (product(shape),), [positions], part)
+        if not _is_reshape(step, base):
+            flat, positions = _in_memory_order(writer, step, base), _positions(writer, step.value.shape, *step.args[:2])
+            part = writer.shaped(aten.index_put.default, flat, (product(shape),), [positions], part)
         order = step.args[2]
-        return writer.permute(writer.view(flat, tuple(shape[dim] for dim in order)), _inverse(order))
+        return writer.permute(writer.view(part, tuple(shape[dim] for dim in order)), _inverse(order))
     raise Refusal(f"writes in place through a view made by {target}")
 
 
@@ -130,14 +133,20 @@ def _inverse(order: list[int]) -> list[int]:
     return sorted(range(len(order)), key=order.__getitem__)
 
 
-def _strided(writer: Writer, step: Step, root: fx.Node) -> tuple[fx.Node, fx.Node]:
-    """The root's elements in the order of its traced memory, and the position there of each element of the view."""
-    strides, offset, order = step.args
-    flat = writer.view(writer.permute(root, order), (product(root.meta["value"].shape),))
-    return flat, _positions(writer, step.value.shape, strides, offset)
+def _in_memory_order(writer: Writer, step: Step, root: fx.Node) -> fx.Node:
+    """The root's elements in the order of its traced memory."""
+    return writer.view(writer.permute(root, step.args[2]), (product(root.meta["value"].shape),))
+
+
+def _is_reshape(step: Step, root: fx.Node) -> bool:
+    """Whether an ``as_strided`` takes all of the root's memory in order, as it does inside adaptive pooling."""
+    (strides, offset, _), shape = step.args, step.value.shape
+    is_dense = all(size == 1 or strides[dim] == product(shape[dim + 1 :]) for dim, size in enumerate(shape))
+    return is_dense and offset == 0 and product(shape) == product(root.meta["value"].shape)
 
 
 def _positions(writer: Writer, shape: Shape, strides: Shape, offset: Size) -> fx.Node:
+    """Where in that memory each element of a view lies."""
     long = {"dtype": torch.int64}
     total = writer.call(aten.full.default, ([], offset), long, TensorMeta((), torch.int64))
     for dim, (size, stride) in enumerate(zip(shape, strides, strict=True)):

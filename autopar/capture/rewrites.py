@@ -16,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from autopar.capture.blame import Refusal
 from autopar.capture.recorder import Recorder
+from autopar.rules.losses import MEAN, NONE
 
 aten = torch.ops.aten
 REWRITES: dict[Any, Callable[..., Any]] = {}
@@ -202,6 +203,25 @@ REWRITES.update({op: partial(_softmax, op) for op in (aten._softmax.default, ate
 REWRITES.update(
     (op, partial(_softmax_backward, op))
     for op in (aten._softmax_backward_data.default, aten._log_softmax_backward_data.default)
+)
+
+
+def _mean_likelihood(target: Any, recorder: Recorder, x: Tensor, labels: Tensor, *args: Any) -> Any:
+    """The divisor comes from the labels alone, so that no rank or micro-batch waits for another's losses."""
+    weight, reduction, ignored = args
+    if reduction != MEAN:
+        return NotImplemented
+    wide, shares = torch.promote_types(x.dtype, torch.float32), recorder.call(aten.ne.Scalar, labels, ignored)
+    if weight is not None:
+        classes = cast(recorder, recorder.call(aten.mul.Tensor, labels, shares), torch.int64)
+        shares = recorder.call(aten.mul.Tensor, recorder.call(aten.index.Tensor, weight, [classes]), shares)
+    losses, _ = recorder.call(target, x, labels, weight, NONE, ignored)
+    total, divisor = (recorder.call(aten.sum.default, each, dtype=wide) for each in (losses, shares))
+    return cast(recorder, recorder.call(aten.div.Tensor, total, divisor), x.dtype), cast(recorder, divisor, x.dtype)
+
+
+REWRITES.update(
+    (op, partial(_mean_likelihood, op)) for op in (aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
 )
 
 

@@ -26,18 +26,6 @@ def share_of_mean_backward(
     return backward(grad * (count / total), *args, **kwargs)
 
 
-def nll_share_of_mean(
-    nll: Callable[..., Any], scores: Tensor, targets: Tensor, weight: Tensor | None, ignore_index: int, start: int
-) -> tuple[Tensor, Tensor]:
-    """The summed loss of the rows from ``start`` on, over the weight of all ``targets``; and those rows' weight."""
-    wide = torch.promote_types(scores.dtype, torch.float32)
-    losses, _ = nll(scores, targets.narrow(0, start, scores.shape[0]), weight, 0, ignore_index)
-    counted = targets != ignore_index
-    weights = counted if weight is None else weight[targets.long() * counted] * counted
-    share = losses.sum(dtype=wide) / weights.sum(dtype=wide)
-    return share.to(scores.dtype), weights.narrow(0, start, scores.shape[0]).sum(dtype=wide).to(scores.dtype)
-
-
 def _own(ids: Tensor, start: int, length: int, size: int) -> tuple[Tensor, Tensor]:
     """Indices into a rank's piece of a dimension of ``size``, and where they only stand in for other ranks' ones."""
     shifted = ids - start

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from autopar.ir.graph import TensorMeta
 from autopar.kernels import shares
 from autopar.layout.sizes import Shape, product
-from autopar.rules.letters import argument, aten, broadcast, by_name, free, on_contiguous, ops, without
+from autopar.rules.letters import argument, aten, broadcast, by_name, free, on_contiguous, ops, unsplit, without
 from autopar.rules.reductions import share_of_mean
 from autopar.rules.rule import Call, Dims, Local, LocalCall, Rule, rule
 
@@ -71,23 +71,13 @@ def _scores_and_targets(call: Call) -> tuple[Dims, Dims]:
 
 @rule(aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
 def negative_log_likelihood(call: Call) -> Rule:
+    """Tracing records a mean as the losses of the rows, and a division."""
+    if argument(call, "reduction") == MEAN:
+        return Rule(unsplit(call))
     scores, targets = _scores_and_targets(call)
-    reduction = argument(call, "reduction")
-    if reduction != MEAN:
-        # Without a reduction nothing reads the total weight.
-        losses = broadcast(targets, call.results[0])
-        return Rule(by_name(call, {"self": scores, "target": targets}, [losses, None]), reads="result")
-    # The mean divides by the weight of all targets, so every rank reads them all and picks its own.
-    rows = list(scores[0])
-
-    def local_call(local: Local) -> LocalCall:
-        if not rows or not local.is_split(rows[0]):
-            return call.target, local.args, local.kwargs
-        given = [argument(call, name, local) for name in ("self", "target", "weight", "ignore_index")]
-        return shares.nll_share_of_mean, (call.target, *given, local.offset(rows[0])), {}
-
-    equation = by_name(call, {"self": (scores[0], *[()] * (len(scores) - 1))}, [None, None])
-    return Rule(equation, contiguous=rows, local=local_call, reads="result")
+    # Without a reduction nothing reads the total weight.
+    losses = broadcast(targets, call.results[0])
+    return Rule(by_name(call, {"self": scores, "target": targets}, [losses, None]), reads="result")
 
 
 @rule(aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)

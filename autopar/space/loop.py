@@ -135,7 +135,7 @@ class Loop:
         elif is_stuck and not any(base.backward for base in inner):
             self._hoist(op)
         elif is_stuck:
-            raise self._coupled(op, "needs all rows at once", False)
+            raise self._needs_all_rows(op)
         elif not is_bound and self._has_rows(op) and (option is None or not self._keeps_rows(op, option)):
             self._hoist(op)
         else:
@@ -152,15 +152,25 @@ class Loop:
         if culprit and self._has_rows(op) and not self._factors.has_rows(culprit.result):
             raise self._coupled(culprit, f"takes in all rows, and {_named(op)} then uses that for each row", True)
         if op.is_heavy and self._has_rows(op):
-            raise self._coupled(self._first_late(op), "needs all rows at once", False)
+            raise self._needs_all_rows(op)
         self._late.update(op.values())
         self._totals.update(dict.fromkeys(op.values(), culprit) if culprit else {})
         self._hoist(op)
 
-    def _first_late(self, op: Op) -> Op:
-        while earlier := next((read.base.op for read in op.reads if read.base in self._late), None):
-            op = earlier
-        return op
+    def _needs_all_rows(self, op: Op) -> CouplingError:
+        """The first operator on the way to ``op`` that saw all rows is to blame."""
+        seen, pending = {op}, [op]
+        while pending:
+            earlier = {read.base.op for read in pending.pop().reads if read.base.op} - seen
+            seen |= earlier
+            pending += earlier
+        joining = (each for each in seen if self._sees_all_rows(each))
+        return self._coupled(min(joining, key=lambda each: each.index, default=op), "needs all rows at once", False)
+
+    def _sees_all_rows(self, op: Op) -> bool:
+        is_whole = op.result in self._bound and self.share(op.result) is not Share.ROWS
+        is_whole &= self._factors.has_rows(op.result)
+        return is_whole or (self.is_late(op) and any(self.share(read.base) is Share.ROWS for read in op.reads))
 
     def _hoist(self, op: Op) -> None:
         """Run it once, and so whatever it reads that depends on no parameter."""

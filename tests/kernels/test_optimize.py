@@ -177,3 +177,37 @@ def test_pooling_comes_before_relu_with_channels_last():
     trace = assert_matches(nn.Sequential(*layers).double(), torch.randn(4, 2, 32, 32).double().requires_grad_())
     assert calls(trace, "relu")[0].meta["value"].shape == (4, 64, 15, 15)
     assert calls(trace, "convolution")[0].args[0].kwargs == {"memory_format": torch.channels_last}
+
+
+def _written(x, rows, ids, accumulate):
+    return x.index_put((rows, ids), x[0, 0], accumulate)
+
+
+@pytest.mark.parametrize("shape", [(4, 5), (4, 5, 3)])
+@pytest.mark.parametrize(
+    ("rows", "ids", "is_within_rows"),
+    [
+        (lambda: torch.arange(4), [4, 0, -1, -5], True),
+        (lambda: torch.arange(0, 4, 1), [2], True),
+        (lambda: torch.arange(0, 4)[:, None], [[0, 1], [-1, 2], [3, 0], [4, 1]], True),
+        (lambda: torch.arange(4).view(4, 1), [3, 0, 1, 2], True),
+        (lambda: torch.arange(4), [[0], [1]], False),
+        (lambda: torch.arange(3), [0, 1, 2], False),
+        (lambda: torch.arange(-1, 3), [0, 1, 2, 3], False),
+        (lambda: torch.arange(3, -1, -1), [0, 1, 2, 3], False),
+    ],
+)
+def test_picks_within_rows_become_gathers(shape, rows, ids, is_within_rows):
+    def function(x):
+        indices = rows(), torch.tensor(ids, dtype=torch.int32)
+        return x[indices], _written(x, *indices, False), _written(x, *indices, True)
+
+    assert {"index", "index_put"}.isdisjoint(calls(checked(function, shape))) == is_within_rows
+
+
+@pytest.mark.parametrize("weight", [None, torch.tensor([0.5, 0.0, 2.0])])
+@pytest.mark.parametrize("labels", [1, [0, 2, -100, 1], [-100] * 2, [[[0, -100]], [[2, 2]]]])
+def test_a_mean_likelihood_counts_its_labels_apart(labels, weight):
+    labels = torch.tensor(labels)
+    trace = checked(lambda x: F.nll_loss(x, labels, weight), (*labels.shape[:1], 3, *labels.shape[1:]))
+    assert all(node.args[3] == 0 for node in calls(trace, "nll_loss_forward") + calls(trace, "nll_loss2d_forward"))

@@ -1,6 +1,7 @@
 """Micro-batches and stages give the whole batch's result, on real ranks."""
 
 import torch
+import torch.nn.functional as F
 
 from autopar.strategies import manual
 from tests.pipeline.models import LanguageModel, Stack, check, sentences
@@ -71,3 +72,18 @@ def test_losses_of_every_form():
         ):
             print("Loss", name)
             check(Stack(end).double(), [(data(8, 8).double(),)] * 2, **options)
+
+
+WITHIN_ROWS = {
+    "likelihood": lambda model, y, x: F.nll_loss(y.log_softmax(1), x.argmax(1), ignore_index=2),
+    "pooled": lambda model, y, x: model.layers[3](y + F.adaptive_avg_pool1d(y.view(-1, 4, 2).mT, 1).sum(1)).sum() / 64,
+    "last token": lambda model, y, x: model.layers[3](
+        torch.stack([y, y.tanh()], 1)[torch.arange(len(y)), (x[:, 0] > 0).long()]
+    ).mean(),
+}
+
+
+@ranks(2)
+def test_what_only_seems_to_couple_rows_keeps_its_schedule():
+    for end in WITHIN_ROWS.values():
+        assert check(Stack(end), [(data(8, 8),)], stages=2, microbatches=3, schedule="1f1b").plan.schedule == "1f1b"

@@ -31,6 +31,7 @@ class Centred(Contrastive):
         (lambda: MeanSquare(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 8)), r"in 1 \(BatchNorm1d\).*statistics="),
         (Contrastive, "aten.mm"),
         (Centred, "aten.mean"),
+        (lambda: MeanSquare(nn.Linear(8, 8), nn.Tanh(), nn.Softmax(0), nn.Linear(8, 8)), r"in 2 \(Softmax\)"),
     ],
 )
 def test_coupled_rows_are_refused_by_name_and_never_split_unasked(make, named):

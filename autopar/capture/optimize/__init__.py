@@ -18,6 +18,7 @@ from autopar.capture.optimize import (
     losses,
     norms,
     padding,
+    picks,
     rotary,
     simplify,
 )
@@ -32,6 +33,7 @@ for _module in pkgutil.iter_modules(__path__):
 PASSES = (
     attention.pair_random_draws,
     simplify.drop_identities,
+    picks.pick_within_rows,
     attention.keep_mask_structure,
     attention.share_key_heads,
     norms.fuse_rms_norm,
