@@ -76,6 +76,7 @@ class Estimator:
         self._levels = {None: (0, 1, 2), False: (0,), "selective": (1,), True: (2,)}[options.recompute]
         self._may_offload = options.offload is not False and cluster.device_type != "cpu"
         self._stream_bytes = max(block.stream_bytes for block in demands.blocks)
+        self._repeated = max(sum(block.is_repeated for block in demands.blocks), 1)
         self._axis, self._stages = functools.cache(self._find_axis), functools.cache(self._find_stages)
         self._pass, self._state = functools.cache(self._find_pass), functools.cache(self._find_state)
         self._kernels_s = functools.cache(self._sum_kernels)
@@ -117,14 +118,24 @@ class Estimator:
         first_s = beside(forward_s, gather_s) + beside(backward_s, regather_s + reduce_s)
         later_s = beside(forward_s, regather_s) + beside(backward_s, regather_s + reduce_s * (d.zero >= 2))
         call_s = first_s + (count - 1) * (later_s + 3 * summed / cluster.memory_bandwidth)
-        if d.pp > 1:
-            size = self._stream_bytes * rows / d.tp / d.cp
-            send_s = 2 * cluster.network.neighbour((d.pp, d.ranks // d.pp), 0).time(size)
-            idle = (d.pp - 1) / d.virtual_stages * (0.4 if d.schedule == "zero-bubble" else 1)
-            call_s += idle * later_s + (d.pp - 1 + count * d.virtual_stages * (1 - cluster.overlap)) * send_s
+        call_s += self._waiting_s(d, rows, later_s) if d.pp > 1 else 0
         bandwidth = cluster.host_memory_bandwidth if offload else cluster.memory_bandwidth
         optimizer_s = (3 + 2 * self._options.optimizer_states) * state.trained / bandwidth
         return Estimate(call_s * self._options.accumulation + optimizer_s, least)
+
+    def _waiting_s(self, d: Degrees, rows: float, microbatch_s: float) -> float:
+        """A stage's bubble and messages in one call."""
+        cluster, chunks = self._cluster, d.virtual_stages
+        size = self._stream_bytes * rows / d.tp / d.cp
+        there_and_back_s = 2 * cluster.network.neighbour((d.pp, d.ranks // d.pp), 0).time(size)
+        idle = (d.pp - 1) / chunks * (0.4 if d.schedule == "zero-bubble" else 1)
+        if chunks > 1:  # Stages keep in step, so short chunks wait for long ones.
+            blocks = self._repeated / (d.pp * chunks)
+            idle += d.microbatches * (math.ceil(blocks) / blocks - 1) / 2
+        # Under 1F1B a stage is no further ahead than the round trip takes without its messages, so they stall it.
+        stalling = (d.pp - 1) / d.pp if d.schedule != "gpipe" and chunks == 1 else 0
+        exposed = 1 - cluster.overlap * (1 - stalling)
+        return idle * microbatch_s + (d.pp - 1 + d.microbatches * chunks * exposed) * there_and_back_s
 
     def _lasting_bytes(self, d: Degrees, state: _State, widest: _State, offload: bool) -> float:
         is_summed = d.microbatches > 1 or self._options.accumulation > 1
@@ -147,10 +158,9 @@ class Estimator:
 
     def _find_stages(self, stages: int) -> dict[int, Counter[BlockDemands]]:
         """The blocks of the first and last of equal stages, which hold the most of different things."""
-        repeated, seen = max(sum(block.is_repeated for block in self._demands.blocks), 1), 0
-        held = [Counter[BlockDemands]() for _ in range(stages)]
+        held, seen = [Counter[BlockDemands]() for _ in range(stages)], 0
         for block in self._demands.blocks:
-            held[min(seen * stages // repeated, stages - 1)][block] += 1
+            held[min(seen * stages // self._repeated, stages - 1)][block] += 1
             seen += block.is_repeated
         ends = [stage for stage, own in enumerate(held) if own not in held[:stage] or own not in held[stage + 1 :]]
         return {stage: held[stage] for stage in ends if held[stage]}
