@@ -132,10 +132,12 @@ class Estimator:
         if chunks > 1:  # Stages keep in step, so short chunks wait for long ones.
             blocks = self._repeated / (d.pp * chunks)
             idle += d.microbatches * (math.ceil(blocks) / blocks - 1) / 2
-        # Under 1F1B a stage is no further ahead than the round trip takes without its messages, so they stall it.
-        stalling = (d.pp - 1) / d.pp if d.schedule != "gpipe" and chunks == 1 else 0
-        exposed = 1 - cluster.overlap * (1 - stalling)
-        return idle * microbatch_s + (d.pp - 1 + d.microbatches * chunks * exposed) * there_and_back_s
+        each_s = chunks * (1 - cluster.overlap) * there_and_back_s
+        if chunks == 1 and d.schedule != "gpipe":
+            # A stage is only as far ahead as a round trip takes without messages. Weight gradients fill some waits.
+            slack_s = microbatch_s / 3 * (d.schedule == "zero-bubble")
+            each_s += max(cluster.overlap * there_and_back_s - slack_s, 0) * (d.pp - 1) / d.pp
+        return idle * microbatch_s + (d.pp - 1) * there_and_back_s + d.microbatches * each_s
 
     def _lasting_bytes(self, d: Degrees, state: _State, widest: _State, offload: bool) -> float:
         is_summed = d.microbatches > 1 or self._options.accumulation > 1
