@@ -108,7 +108,8 @@ def _schedules(rows: int, stages: int, repeated: int, options: Options) -> Itera
         for schedule in [options.schedule] if options.schedule else ["1f1b", "interleaved", "zero-bubble"]:
             if schedule != "interleaved":
                 yield count, schedule, 1
-            elif count % stages == 0 or options.schedule:
+            has_rounds = count % stages == 0 or options.schedule == "interleaved"
+            if schedule in ("interleaved", "zero-bubble") and has_rounds:
                 yield from ((count, schedule, chunks) for chunks in (2, 4) if stages * chunks <= repeated)
 
 

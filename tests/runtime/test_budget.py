@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import autopar
-from autopar.strategies import SCHEDULES
+from autopar.strategies import SCHEDULES, manual
 from tests.planner.models import MeanSquare, Transformer
 from tests.runtime.tools import assert_same, compiled, data, ranks, twins
 
@@ -123,7 +123,8 @@ def test_kernels_that_need_room_of_their_own():
 def test_every_stage_keeps_to_its_prediction():
     tokens, peaks = torch.randint(37, (16, 128), generator=torch.Generator().manual_seed(0)), {}
     staged = [{"stages": 2, "microbatches": 4, "schedule": name} for name in SCHEDULES]
-    for options in ({"microbatches": 1}, {"microbatches": 4}, *staged, {**staged[-1], "recompute": True}):
+    staged += [{"strategy": manual(pp=2, microbatches=4, schedule="zero-bubble"), "recompute": True}]
+    for options in ({"microbatches": 1}, {"microbatches": 4}, *staged):
         model = compiled(Transformer(64, 4), optimizer_states=0, **options)
         model(tokens).backward()
         model.zero_grad()
