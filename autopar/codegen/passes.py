@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from torch import fx
 
+from autopar.codegen.accumulate import accumulate_in_products
 from autopar.codegen.backends import emit_graphs
 from autopar.codegen.buckets import early_gathers, place_in_loop, place_transfers
 from autopar.codegen.code import Code, Section
@@ -121,6 +122,9 @@ def _scheduled(program: Program, target: Target, decisions: Decisions, options: 
         early = {chunk: early_gathers(target, own.forward) for chunk, own in code.chunks.items()}
         starts = {c: tuple((i.args[-2], tuple(str(r.key) for r in i.inputs)) for i in own) for c, own in early.items()}
         pipeline = replace(pipeline, early=starts)
+    if pipeline.microbatches > 1 and options.backend == "eager" and not options.cuda_graphs:
+        for own in code.chunks.values():
+            accumulate_in_products(own)
     segments: dict[Action, fx.GraphModule] = {}
     expressions: dict[str, Size] = {}
     parts = [(code.once_code, map(Action, code.once), replace(options, backend="eager", cuda_graphs=False))]

@@ -23,15 +23,16 @@ class Sums:
         return not (self.defers and transfer.deferrable) and transfer not in self._held
 
     def start(self, comm: Comm, transfer: Transfer, tensors: list[Tensor]) -> Pending:
-        """Like ``Comm.start``. A deferred reduction has ``None`` for each result."""
+        """Like ``Comm.start``. A deferred reduction has ``None`` for each result. A sum is not added to itself."""
         is_deferred = self.defers and transfer.deferrable
         if transfer not in self._held and not is_deferred:
             return comm.start(transfer, tensors)
         if transfer in self._held:
-            sums = [total.add_(x) for total, x in zip(self._held.pop(transfer)[1], tensors, strict=True)]
+            pairs = zip(self._held.pop(transfer)[1], tensors, strict=True)
+            sums = [total if x is total else total.add_(x) for total, x in pairs]
         else:
-            pairs = zip(tensors, transfer.owned or [False] * len(tensors), strict=True)
-            sums = [owned_copy(x.detach(), own, torch.promote_types(x.dtype, transfer.wire_dtype)) for x, own in pairs]
+            given = zip(tensors, transfer.owned or [False] * len(tensors), strict=True)
+            sums = [owned_copy(x.detach(), own, torch.promote_types(x.dtype, transfer.wire_dtype)) for x, own in given]
         tensors.clear()
         if not is_deferred:
             return comm.start(_all_owned(transfer), sums)

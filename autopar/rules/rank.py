@@ -111,7 +111,11 @@ def accepts_empty(call: Call, rule: Rule) -> bool:
     target = call.target
     if rule.added:
         return target is not torch.ops.aten.convolution.default
-    return rule.view is not None or torch.Tag.pointwise in getattr(target, "tags", ())
+    return (
+        rule.view is not None
+        or target is torch.ops.aten.mm.default
+        or torch.Tag.pointwise in getattr(target, "tags", ())
+    )
 
 
 def _unless_empty(

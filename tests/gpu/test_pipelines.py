@@ -8,7 +8,8 @@ from autopar.comm.communicator import Comm
 from autopar.strategies import manual
 from tests.gpu.nccl import on_nccl_ranks
 from tests.pipeline import test_loops, test_models
-from tests.pipeline.models import LanguageModel, check, sentences
+from tests.pipeline.models import LanguageModel, check, products_added, sentences
+from tests.runtime.tools import compiled
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 GRAPHS = pytest.mark.parametrize("graphs", [False, True], ids=["launched", "replayed"])
@@ -42,6 +43,23 @@ def test_stages_with_data_and_tensor_parallelism(graphs):
         manual(pp=4, microbatches=5),
     )
     on_nccl_ranks(on_cuda, 4, match, [{"strategy": strategy} for strategy in strategies], graphs)
+
+
+def sum_in_products():
+    found = []
+    for graphs in (False, True):
+        torch.manual_seed(0)
+        strategy = manual(dp=2, zero=1, microbatches=3)
+        model = compiled(LanguageModel(64, tied=False), strategy=strategy, precision="bf16", cuda_graphs=graphs)
+        with products_added() as added:
+            model(*sentences(7))["loss"].backward()  # The last micro-batch leaves a rank without rows.
+        assert bool(added) != graphs
+        found.append([autopar.to_global(p.grad) for p in model.parameters()])
+    torch.testing.assert_close(*found)
+
+
+def test_half_precision_products_add_to_sums_in_fp32():
+    on_nccl_ranks(on_cuda, 2, sum_in_products)
 
 
 def test_what_scripts_do():

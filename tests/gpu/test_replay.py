@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import os
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import autopar
+from autopar.codegen import passes
 from tests.gpu import pretend
 from tests.gpu.nccl import on_nccl_ranks
 from tests.ranks import on_ranks
@@ -138,7 +140,8 @@ def check(names):
         torch.manual_seed(0)
         model = Net(**settings)
         CALLS.clear()
-        expected, expected_calls = train(model, loop, steps, cuda_graphs=False, **options), list(CALLS)
+        with patch.object(passes, "accumulate_in_products"):  # It rounds in another order than graphs do.
+            expected, expected_calls = train(model, loop, steps, cuda_graphs=False, **options), list(CALLS)
         CALLS.clear()
         with pretend.counting_replays() as played, no_warnings():
             actual = train(model, loop, steps, cuda_graphs=True, **options)

@@ -1,6 +1,8 @@
 """Models with what makes micro-batches and pipelines hard, and a comparison with one process."""
 
+import contextlib
 import copy
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -8,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import autopar
+from autopar.runtime.scheduled.transfers import Totals
 from tests.planner.models import Block
 from tests.runtime.tools import assert_close, assert_same, compiled
 
@@ -98,3 +101,18 @@ def assert_arranged(model, stages=1, microbatches="auto", strategy=None, **_):
     if plan.stages > 1:
         held = [p.to_local().numel() > 0 for p in model.parameters()]
         assert not all(held) and any(autopar.to_global(p).numel() for p in model.parameters())
+
+
+@contextlib.contextmanager
+def products_added():
+    """The names of the parameters whose gradient a product adds to an earlier one."""
+    names, seen, add_product = set(), {}, Totals.add_product
+
+    def noting(self, name, *args):
+        result = add_product(self, name, *args)
+        names.update([name] if name in seen and result.is_set_to(seen[name]) else [])
+        seen[name] = result
+        return result
+
+    with patch.object(Totals, "add_product", noting):
+        yield names

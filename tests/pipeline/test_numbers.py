@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from autopar.strategies import manual
-from tests.pipeline.models import LanguageModel, Stack, check, sentences
+from tests.pipeline.models import LanguageModel, Stack, check, products_added, sentences
 from tests.runtime.tools import assert_sharded, data, ranks
 
 
@@ -87,3 +87,11 @@ WITHIN_ROWS = {
 def test_what_only_seems_to_couple_rows_keeps_its_schedule():
     for end in WITHIN_ROWS.values():
         assert check(Stack(end), [(data(8, 8),)], stages=2, microbatches=3, schedule="1f1b").plan.schedule == "1f1b"
+
+
+@ranks(2)
+def test_products_add_their_gradients_to_the_sums_that_stay_on_the_rank():
+    for degrees, stays in (({"pp": 2}, True), ({"dp": 2, "zero": 1}, True), ({"dp": 2, "zero": 3}, False)):
+        with products_added() as added:
+            check(LanguageModel(layers=2), [sentences(7), sentences(8)], strategy=manual(**degrees, microbatches=3))
+        assert len(added) >= 4 if stays else not added

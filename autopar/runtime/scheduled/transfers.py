@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from autopar.comm.communicator import Comm
@@ -58,13 +59,26 @@ class Totals(Sums):
         super().__init__()
         self._totals, self._is_staged = totals, is_staged
         self._running: list[Pending] = []
+        self._unreduced: dict[str, Tensor] = {}
 
     def passes(self, transfer: Transfer) -> bool:
         return False
 
+    def add_product(self, name: str, is_deferred: bool, left: Tensor, right: Tensor, *dtype: torch.dtype) -> Tensor:
+        """A summand of this parameter's gradient, or the sum itself if there is one to add it to."""
+        total = (self._unreduced if is_deferred else self._totals).get(name)
+        if total is None:
+            return torch.mm(left, right, *dtype)
+        return torch.addmm(total, left, right, *dtype, out=total)
+
     def start(self, comm: Comm, transfer: Transfer, tensors: list[Tensor]) -> Pending:
         runs_on = self._is_staged and not self.defers and transfer in self._held
-        pending = _Then(super().start(comm, transfer, tensors), partial(self._add, transfer.names))
+        names = [None if x is self._totals.get(name) else name for name, x in zip(transfer.names, tensors, strict=True)]
+        pending = _Then(super().start(comm, transfer, tensors), partial(self._add, names))
+        for name in transfer.names:
+            self._unreduced.pop(name, None)
+        if transfer in self._held:
+            self._unreduced.update(zip(transfer.names, self._held[transfer][1], strict=True))
         if not runs_on:
             return pending
         self._running.append(pending)
@@ -74,8 +88,8 @@ class Totals(Sums):
         while self._running:
             self._running.pop(0).wait()
 
-    def _add(self, names: Sequence[str], results: list[Tensor | None]) -> list[None]:
+    def _add(self, names: Sequence[str | None], results: list[Tensor | None]) -> list[None]:
         for name, result in zip(names, results, strict=True):
-            if result is not None:
+            if name is not None and result is not None:
                 self._totals[name] = self._totals[name].add_(result) if name in self._totals else result
         return [None] * len(names)
