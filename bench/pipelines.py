@@ -111,17 +111,27 @@ def race(width: int, rounds: int) -> str:
 
 
 def memory(width: int) -> str:
-    """Activations are the peak of a step, less that of a step on two tokens."""
-    rows, sizes = [], []
-    for count, batch in ((1, {key: x[:2, :1] for key, x in _batch(2).items()}), (1, _batch(32)), (4, _batch(32))):
-        model = autopar.compile(Transformer(width), autopar.init_mesh(), batch, strategy="zero1", microbatches=count)
+    """Activations are the peak of a step, less that of a step on two tokens.
+
+    The budget is just above the largest peak, so that freed tensors do not stay resident.
+    """
+    runs, peaks = ((1, _batch(32)), (4, _batch(32)), (1, {key: x[:2, :1] for key, x in _batch(2).items()})), []
+    options = {"strategy": "zero1", "recompute": False}
+    budget = 1.2 * autopar.solve(Transformer(width), "cpu:2", runs[0][1], microbatches=1, **options).peak_memory
+    for count, batch in runs:
+        model = autopar.compile(
+            Transformer(width), autopar.init_mesh(), batch, microbatches=count, memory=int(budget), **options
+        )
         optimizer = _optimizer(model)
         step = common.training_step(model, optimizer, batch)
         step()
-        sizes.append(common.over_ranks([peak_of(step, optimizer, "cpu")], max)[0])
-        share = (sizes[-1] - sizes[0]) / (sizes[1] - sizes[0]) if len(sizes) > 1 else 0
-        rows.append([str(count), f"{sizes[-1] / MIB:.0f}", f"{model.plan.peak_memory / MIB:.0f}", f"{share:.2f}"])
-    return common.table(["micro-batches", "measured MiB", "predicted MiB", "share of one's activations"], rows[1:])
+        peaks.append((count, common.over_ranks([peak_of(step, optimizer, "cpu")], max)[0], model.plan.peak_memory))
+    whole, idle = peaks[0][1], peaks.pop()[1]
+    rows = [
+        [str(count), f"{size / MIB:.0f}", f"{predicted / MIB:.0f}", f"{(size - idle) / (whole - idle):.2f}"]
+        for count, size, predicted in peaks
+    ]
+    return common.table(["micro-batches", "measured MiB", "predicted MiB", "share of one's activations"], rows)
 
 
 def planning() -> str:
