@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import math
 import random
+import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
@@ -31,6 +32,8 @@ from autopar.strategies import SCHEDULES, Degrees, RandomStrategy
 SOLVED_OPERATORS = 16_000
 """Shared out among the arrangements that are solved, so that a small model gets more of them."""
 FEWEST, MOST = 3, 8
+FINER = 3
+"""So many of the fastest are also tried with cuts inside their blocks."""
 DOUBT = 0.1
 """An arrangement that is estimated this much slower than a solved one is still solved."""
 WORTH = 0.01
@@ -141,6 +144,18 @@ class Search:
         for arrangement in self._thriftiest(meshes, counts):
             if self.best is None:
                 self._try(arrangement)
+        if not self._settled and self._most() == MOST:
+            self._try_finer_cuts()
+
+    def _try_finer_cuts(self) -> None:
+        """Cuts inside blocks can level uneven stages. Little can be recomputed then, so memory must be to spare."""
+        plans = {each: outcome.plan for each, outcome in self._outcomes.items() if outcome}
+        for each in sorted(plans, key=lambda each: plans[each].step_time)[:FINER]:
+            busy_s, plan = [stage.busy_time for stage in plans[each].stage_plans] or [0], plans[each]
+            is_uneven = max(busy_s) > statistics.mean(busy_s) * (1 + 2 * WORTH)
+            is_roomy = plan.peak_memory <= plan.budget / 2 and all(block.recompute == "none" for block in plan.blocks)
+            if is_uneven and is_roomy and not self._task.is_late:
+                self._try(each._replace(grid=replace(each.grid, is_fine=True)))
 
     def _try_likely(self, likely: Sequence[tuple[float, Arrangement]]) -> None:
         solved, failed, best_s, seen = 0, 0, math.inf, list[MeshShape]()

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from itertools import accumulate
+from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate, combinations, cycle, islice, pairwise, product
 
 import numpy as np
 
 from autopar.codegen.lower import stored_dtype
-from autopar.ir.schedules import in_flight, schedule
+from autopar.ir.schedules import in_flight, play, schedule
 from autopar.options import Options
 from autopar.planner.pricing import Pricing
 from autopar.space.blocks import Block
@@ -18,6 +18,9 @@ from autopar.space.loop import is_weight
 from autopar.space.nodes import Value
 from autopar.space.recompute import elements
 from autopar.space.space import Space
+
+PLAYED_ACTIONS = 50_000
+"""Shared out among the cuts that are tried on the schedule itself."""
 
 
 def weights_of(block: Block) -> dict[Value, None]:
@@ -69,17 +72,42 @@ def balanced_cuts(pricing: Pricing, options: Options, order: str, chunks: int, b
     work_s = spans(times_s) + (sends_s + sends_s[:, None]) * (1 - pricing.cluster.overlap / 2)
     actions = schedule(order, stages, chunks, space.grid.microbatches)
     # A high power of the chunks' times stands for their maximum, and also balances those below it.
-    best, choices = np.where(edges == 0, 0, np.inf), []
+    best, choices, excesses = np.where(edges == 0, 0, np.inf), [], []
     for chunk in range(chunks):
         held = spans(state_bytes * chunks / stages + stream_bytes * in_flight(actions[chunk % stages]))
-        costs = (work_s * chunks / (times_s.sum() or 1) + 10 * np.maximum(held / budget - 0.9, 0)).clip(0, 1e12) ** 16
+        excesses.append(10 * np.maximum(held / budget - 0.9, 0))
+        costs = (work_s * chunks / (times_s.sum() or 1) + excesses[-1]).clip(0, 1e12) ** 16
         totals = best[:, None] + np.where(edges > edges[:, None], costs, np.inf)
         best = totals.min(0)
         choices.append(totals.argmin(0))
     starts = [len(edges) - 1]
     for choice in reversed(choices):
         starts.append(choice[starts[-1]])
-    return tuple(int(edges[start]) for start in starts[:0:-1])
+
+    def played(ends: Sequence[int]) -> float:
+        spans_s, weight = [work_s[span] for span in pairwise(ends)], {"backward": 1 if order == "zero-bubble" else 2}
+        times = play(actions, lambda action: spans_s[action.chunk] * weight.get(action.kind, 1), lambda *_: 0)
+        end_s = max(end for _, end in times.values())
+        return end_s * (1 + max(excess[span] for excess, span in zip(excesses, pairwise(ends), strict=True)))
+
+    trials = PLAYED_ACTIONS // sum(map(len, actions)) if space.grid.is_fine and chunks > stages else 0
+    return tuple(int(edges[start]) for start in _nudged(starts[::-1], played, trials)[:-1])
+
+
+def _nudged(ends: list[int], cost: Callable[[Sequence[int]], float], trials: int) -> list[int]:
+    """Even chunks can still add up to uneven stages. So move one or two cuts by a block, for as long as that helps."""
+    steps = list(product(range(1, len(ends) - 1), (-1, 1)))
+    moves = [*combinations(steps, 1), *combinations(steps, 2)]
+    least, idle = cost(ends) if trials else 0, 0
+    for move in islice(cycle(moves), trials):
+        moved, idle = list(ends), idle + 1
+        for cut, step in move:
+            moved[cut] += step
+        if all(start < end for start, end in pairwise(moved)) and (own := cost(moved)) < least * (1 - 1e-3):
+            ends, least, idle = moved, own, 0
+        if idle == len(moves):
+            break
+    return ends
 
 
 def _demands(pricing: Pricing, options: Options) -> tuple[list[float], list[float], list[float]]:

@@ -113,3 +113,11 @@ def test_a_plan_is_simulated_before_it_is_trusted(tmp_path):
         solve(case, "cpu:2", plan=path, memory=plan.peak_memory // 2)
     other = solve(transformer(6, 32), "cpu:2", plan=path)
     assert other.stages == 2 and all(other.params[name].storage == p.storage for name, p in plan.params.items())
+
+
+def test_cuts_inside_blocks_level_the_stages_unless_blocks_are_recomputed():
+    case = transformer(16, 128, width=256, layers=8, heads=4, vocabulary=1024)
+    levelled, whole = (solve(case, "cpu:2", stages=2, recompute=recompute) for recompute in ("auto", True))
+    first, last = (stage.busy_time for stage in levelled.stage_plans)
+    assert first == pytest.approx(last, rel=0.03) and len(levelled.blocks) > 30
+    assert len(whole.blocks) == 10
