@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import pickle
@@ -123,6 +124,7 @@ def _rank_main(
     import torch
     import torch.distributed as dist
 
+    gc.freeze()  # Or collections would walk all that the server imported, and copy its pages.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
     watcher = threading.Thread(target=_exit_with, args=(parent,), daemon=True)
