@@ -23,6 +23,13 @@ def _clear_caches() -> None:
             cache.cache_clear()
 
 
+def _search_frozen() -> None:
+    """The collector does not list what ``gc.freeze`` set aside, such as the caches that a forked rank inherits."""
+    gc.unfreeze()
+    _clear_caches()
+    gc.collect()
+
+
 def _holds_fake(value: Any, depth: int) -> bool:
     if depth and type(value) in (tuple, list, dict):
         return any(_holds_fake(held, depth - 1) for held in gc.get_referents(value))
@@ -37,7 +44,7 @@ def clear_frames(error: BaseException | None) -> None:
 
 def release(fakes: Sequence[weakref.ref[Tensor]]) -> bool:
     """Try ever slower ways to free these tensors. Returns whether all are gone."""
-    for attempt in (functools.partial(gc.collect, 1), _clear_caches, gc.collect):
+    for attempt in (functools.partial(gc.collect, 1), _clear_caches, gc.collect, _search_frozen):
         if all(fake() is None for fake in fakes):
             return True
         attempt()

@@ -1,6 +1,7 @@
 """Python state is left alone by tracing, repeated by ``rebuild``, and watched by ``is_current``."""
 
 import functools
+import gc
 import random
 import types
 import warnings
@@ -186,6 +187,18 @@ def test_no_fake_tensor_stays_behind():
     with pytest.raises(TraceError, match="outside the model"):
         trace_of(Small(lambda self, x: setattr(functools, "kept_by_a_test", x * 2)), rows())
     del functools.kept_by_a_test
+
+
+def test_no_fake_tensor_stays_in_a_cache_made_before_a_freeze():
+    table = functools.cache(lambda size: torch.arange(size) * 2.0)
+    model = Small(lambda self, x: self.linear(x) + table(6))
+    gc.freeze()
+    try:
+        trace = trace_of(model, rows())
+    finally:
+        gc.unfreeze()
+    assert type(table(6)) is torch.Tensor
+    assert_matches(model, rows(), trace=trace)
 
 
 def _reads(self, x):
