@@ -1,7 +1,6 @@
 """``init_sharded`` gives the bits of an ordinary build."""
 
 import copy
-import gc
 
 import pytest
 import torch
@@ -74,7 +73,6 @@ def assert_built_alike(build, mesh, **options):
 
 
 def on_some_ranks(shape):
-    gc.freeze()
     mesh = autopar.init_mesh(shape)
     parking.MIN_PARKED_BYTES, parking.BLOCK_ELEMENTS = 0, 32
     model, whole = assert_built_alike(Awkward, mesh)
