@@ -1,4 +1,4 @@
-"""Fake tensors that outlive a trace, because forward stored them where ``State`` does not look."""
+"""Fake tensors that outlive a trace, because forward stored them where ``PythonState`` does not look."""
 
 from __future__ import annotations
 

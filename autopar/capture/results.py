@@ -11,7 +11,7 @@ from autopar.capture import effects, gradients
 from autopar.capture.blame import Refusal
 from autopar.capture.effects import Change
 from autopar.capture.python.holders import StateChanges
-from autopar.capture.python.state import State
+from autopar.capture.python.state import PythonState
 from autopar.capture.recorder import Recorder
 from autopar.capture.sharing import Views
 from autopar.capture.sources import Sources
@@ -22,7 +22,7 @@ from autopar.ir import tree
 class Results:
     """Whatever the call did not make leaves as the very object that the caller has."""
 
-    def __init__(self, recorder: Recorder, symbols: Symbols, sources: Sources, state: State) -> None:
+    def __init__(self, recorder: Recorder, symbols: Symbols, sources: Sources, state: PythonState) -> None:
         self._recorder, self._settle, self._sources, self._state = recorder, symbols.settle, sources, state
         self._joint = recorder.writer.joint
 

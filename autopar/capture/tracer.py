@@ -20,7 +20,7 @@ from autopar.capture.patches import isolated, patched
 from autopar.capture.precision import LossesInFloat32, product_dtype
 from autopar.capture.python.holders import Holder, StateChanges, difference
 from autopar.capture.python.stand_ins import StandIns
-from autopar.capture.python.state import State
+from autopar.capture.python.state import PythonState
 from autopar.capture.results import Results
 from autopar.capture.sources import Sources, constant_getter
 from autopar.capture.substitutes import substituted
@@ -49,7 +49,7 @@ class Tracer:
         self.joint = self.recorder.writer.joint
         self.sources = Sources(self.recorder, settings)
         stand_ins = StandIns(self.recorder.refuse, self.recorder.draws)
-        self.state = State(self.sources.lend, stand_ins)
+        self.state = PythonState(self.sources.lend, stand_ins)
         self.loops = Loops(self.recorder, self.symbols, self.state, failures)
         stand_ins.builtins["range"] = self.loops.stand_in(stand_ins.is_tracing)
         self.recorder.monitor = self.state.monitor
@@ -260,7 +260,7 @@ class Tracer:
                     written.update({key: first[holder][0][key]}) if key in first[holder][0] else removed.append(key)
 
 
-def _summary(state: State, changes: StateChanges) -> dict[tuple[Holder, Any], Any]:
+def _summary(state: PythonState, changes: StateChanges) -> dict[tuple[Holder, Any], Any]:
     """What a later trace would be told about each changed entry that forward reads, if this one was told otherwise."""
     found = {}
     for holder, (written, removed) in changes.items():

@@ -14,7 +14,7 @@ from autopar.ir.graph import TensorMeta
 from autopar.ir.layout.convert import Cut, Step, localize
 from autopar.ir.layout.sizes import divide, product
 from autopar.ir.layout.spec import ShardingSpec
-from autopar.ir.pipeline import Carry, End, Gradient, Pipeline, Place
+from autopar.ir.pipeline import Boundary, Carry, Gradient, Pipeline, Place
 from autopar.ir.program import gradient_key, output_key, update_key
 from autopar.space.chunks import Chunks
 from autopar.space.loop import Share
@@ -111,9 +111,9 @@ def _local(target: Target, value: Value, spec: ShardingSpec) -> TensorMeta:
     return TensorMeta(target.register(value.meta, spec).shape, value.meta.dtype)
 
 
-def _inputs(space: Space, chunks: Chunks) -> Iterator[End]:
+def _inputs(space: Space, chunks: Chunks) -> Iterator[Boundary]:
     for value, spec in space.signature.given.items():
-        end = End(value.node.name, value.backward, value.meta, spec)
+        end = Boundary(value.node.name, value.backward, value.meta, spec)
         if value in space.direct:
             readers = tuple(sorted(chunks.readers.get(value, ())))
             yield end._replace(place=space.signature.places.get(value), chunks=readers)
@@ -121,14 +121,14 @@ def _inputs(space: Space, chunks: Chunks) -> Iterator[End]:
             yield end
 
 
-def _results(space: Space, decisions: Decisions, chunks: Chunks) -> Iterator[End]:
+def _results(space: Space, decisions: Decisions, chunks: Chunks) -> Iterator[Boundary]:
     specs = dict(space.signature.results)
     for value, read in space.nodes.updates.items():
         if value.is_parameter:
             storage = decisions.policies[value.name].storage
             specs[read] = storage.with_stages(chunks.holders[value]) if space.grid.is_staged else storage
     for read, key in result_keys(space).items():
-        end = End(key, read.backward, read.value.meta, specs[read])
+        end = Boundary(key, read.backward, read.value.meta, specs[read])
         place = space.signature.places.get(read)
         yield end._replace(place=place, chunks=(chunks.home(read.base),)) if read in space.direct else end
 

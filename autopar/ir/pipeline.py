@@ -24,7 +24,7 @@ Place = tuple[int, Size, Size]
 """Where a tensor has the batch's rows: a dimension, and the sizes (outer, inner) around them within it."""
 
 
-class End(NamedTuple):
+class Boundary(NamedTuple):
     """A tensor that the call takes or returns."""
 
     key: str
@@ -79,8 +79,8 @@ class Pipeline:
     """The whole schedule runs within the forward call, from an assumed gradient of its one scalar output."""
     underflows: bool
     """It computes in fp16, so the assumed gradient must be near the true one."""
-    inputs: tuple[End, ...]
-    results: tuple[End, ...]
+    inputs: tuple[Boundary, ...]
+    results: tuple[Boundary, ...]
     slices: Mapping[tuple[int, bool], tuple[Slice, ...]]
     """For a chunk's forward, and for its backward."""
     messages: Mapping[tuple[int, int], Mapping[str, TensorMeta]]
@@ -97,7 +97,7 @@ class Pipeline:
         return self.stages > 1 or self.microbatches > 1
 
     @property
-    def tangents(self) -> list[End]:
+    def tangents(self) -> list[Boundary]:
         return [end for end in self.inputs if end.is_backward]
 
 

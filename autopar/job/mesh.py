@@ -34,7 +34,7 @@ _meshes: dict[tuple[Any, str, tuple[int, ...], tuple[int, ...]], DeviceMesh] = {
 _logger = logging.getLogger("autopar")
 
 
-class _Launcher(NamedTuple):
+class _LauncherVariables(NamedTuple):
     """The names of a launcher's environment variables."""
 
     name: str
@@ -46,9 +46,9 @@ class _Launcher(NamedTuple):
 
 # mpirun inside an allocation starts its own helpers with srun, so it comes first.
 _LAUNCHERS = (
-    _Launcher("mpirun", *(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))),
-    _Launcher("mpirun", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
-    _Launcher("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"),
+    _LauncherVariables("mpirun", *(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))),
+    _LauncherVariables("mpirun", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+    _LauncherVariables("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"),
 )
 
 

@@ -14,7 +14,7 @@ from autopar.ops.kernels.activations import (
     tanh_gelu,
     tanh_gelu_backward,
 )
-from autopar.passes.editor import Editor, Place, is_backward, value
+from autopar.passes.editor import Editor, InsertionPoint, is_backward, value
 from autopar.passes.patterns import ADD, MUL, POW, Bindings, Named, aten, match, user_matching
 
 _TANH = (aten.tanh.default, (MUL, (ADD, "x", (MUL, (POW, "x", 3), GELU_CUBIC)), GELU_SCALE))
@@ -25,14 +25,14 @@ def fuse_tanh_gelu(editor: Editor) -> None:
     for node in editor.calls(aten.gelu.default, aten.gelu_backward.default):
         if node.kwargs.get("approximate") == "tanh" and all(value(arg) == value(node) for arg in node.args):
             fused = tanh_gelu if node.target is aten.gelu.default else tanh_gelu_backward
-            editor.replace(node, Place(node).call(fused, value(node), *node.args))
+            editor.replace(node, InsertionPoint(node).call(fused, value(node), *node.args))
     for tanh in editor.calls(aten.tanh.default):
         gate = user_matching((ADD, "_", 1), tanh)
         out = gate and user_matching(_GELU, gate[0])
         if not out or value(out[1]["x"]) != value(out[0]):
             continue
         if not any(map(is_backward, tanh.users)) or _fuse_gelu_backward(editor, out[1]):
-            editor.replace(out[0], Place(out[0]).call(tanh_gelu, value(out[0]), out[1]["x"]))
+            editor.replace(out[0], InsertionPoint(out[0]).call(tanh_gelu, value(out[0]), out[1]["x"]))
 
 
 def _user(pattern: Any, node: fx.Node | None, **known: Any) -> Any:
@@ -72,7 +72,7 @@ def fuse_swiglu(editor: Editor) -> None:
             or (others and not _fuse_swiglu_backward(editor, silu, up, others[0]))
         ):
             continue
-        editor.replace(out, Place(out).call(swiglu, value(out), gate, up))
+        editor.replace(out, InsertionPoint(out).call(swiglu, value(out), gate, up))
 
 
 def _fuse_swiglu_backward(editor: Editor, silu: Any, up: fx.Node, d_up: fx.Node) -> bool:
@@ -83,7 +83,7 @@ def _fuse_swiglu_backward(editor: Editor, silu: Any, up: fx.Node, d_up: fx.Node)
     d_gate = _user((aten.silu_backward.default, (MUL, "grad", "up"), "gate"), gate, grad=grad, up=up, gate=gate)
     if d_gate is None:
         return False
-    place = Place(min(d_gate, d_up))
+    place = InsertionPoint(min(d_gate, d_up))
     fused = place.call(swiglu_backward, (value(gate), value(up)), grad, gate, up)
     for old, new in [(d_gate, place.item(fused, 0)), (d_up, place.item(fused, 1))]:
         editor.replace(old, new)

@@ -14,7 +14,7 @@ from typing import Any
 from torch import fx
 
 from autopar.ir.graph import TensorMeta
-from autopar.passes.editor import Editor, Place, is_backward, value
+from autopar.passes.editor import Editor, InsertionPoint, is_backward, value
 from autopar.passes.patterns import CAST, MUL, VIEW, aten, behind
 
 _MM, _T = aten.mm.default, aten.t.default
@@ -71,7 +71,7 @@ def _scale_narrow(editor: Editor, up: Any) -> fx.Node:
     user = editor.sole_user(up)
     scaled: Any = editor.sole_user(user) if user and user.target is VIEW else user
     if _is_scaling(scaled):
-        narrow = Place(up).call(aten.mul.Tensor, value(up.args[0]), up.args[0], scaled.args[1])
+        narrow = InsertionPoint(up).call(aten.mul.Tensor, value(up.args[0]), up.args[0], scaled.args[1])
         editor.set_args(up, (narrow, up.args[1]))
         editor.replace(scaled, scaled.args[0])
     return up
@@ -92,7 +92,7 @@ def _scale_gradients(editor: Editor, scaled: Any) -> None:
         return
     factor = scaled.args[1]
     for product in products:
-        place = Place(product.next, like=product)
+        place = InsertionPoint(product.next, like=product)
         if product in editor.results:
             editor.replace(product, place.call(aten.mul.Tensor, value(product), _product(place, *product.args), factor))
         else:
@@ -111,23 +111,23 @@ def _sharing(products: Sequence[Any], operand: int, order: dict[fx.Node, int]) -
     return (run for own in runs.values() for run in own if len(run) > 1)
 
 
-def _joined(place: Place, nodes: Sequence[Any], dim: int) -> fx.Node:
+def _joined(place: InsertionPoint, nodes: Sequence[Any], dim: int) -> fx.Node:
     shape = list(value(nodes[0]).shape)
     shape[dim] = sum(value(node).shape[dim] for node in nodes)
     return place.call(aten.cat.default, TensorMeta(tuple(shape), value(nodes[0]).dtype), list(nodes), dim)
 
 
-def _turned(place: Place, node: Any) -> fx.Node:
+def _turned(place: InsertionPoint, node: Any) -> fx.Node:
     if node.target is _T:
         return node.args[0]
     return place.call(_T, TensorMeta(value(node).shape[::-1], value(node).dtype), node)
 
 
-def _product(place: Place, left: Any, right: Any) -> fx.Node:
+def _product(place: InsertionPoint, left: Any, right: Any) -> fx.Node:
     return place.call(_MM, TensorMeta((value(left).shape[0], value(right).shape[1]), value(left).dtype), left, right)
 
 
-def _replace_by_slices(editor: Editor, place: Place, parts: Sequence[Any], whole: fx.Node, dim: int) -> None:
+def _replace_by_slices(editor: Editor, place: InsertionPoint, parts: Sequence[Any], whole: fx.Node, dim: int) -> None:
     for part, stop in zip(parts, list(accumulate(value(part).shape[dim] for part in parts)), strict=True):
         editor.replace(
             part, place.call(aten.slice.Tensor, value(part), whole, dim, stop - value(part).shape[dim], stop)
@@ -135,7 +135,7 @@ def _replace_by_slices(editor: Editor, place: Place, parts: Sequence[Any], whole
 
 
 def _merge_downs(editor: Editor, downs: Sequence[Any]) -> None:
-    first, place = downs[0], Place(downs[0])
+    first, place = downs[0], InsertionPoint(downs[0])
 
     def bring_forward(node: Any) -> None:
         if node.op != "placeholder" and node > first:
@@ -159,7 +159,7 @@ def _merge_gradients(editor: Editor, products: Sequence[Any], ups: Sequence[Any]
         return []
     for node in sorted(late, reverse=True):
         products[-1].append(node)
-    place = Place(products[-1])
+    place = InsertionPoint(products[-1])
     narrow = _joined(place, [product.args[0].args[0] for product in products], 1)
     whole = _product(place, _turned(place, narrow), products[0].args[1])
     _replace_by_slices(editor, place, products, whole, 0)
@@ -181,6 +181,6 @@ def _add_to_sum(editor: Editor, up: Any) -> None:
     if total is None or total.target is not aten.add.Tensor or total.kwargs or len(set(total.args)) != 2:
         return
     if value(other := total.args[total.args[0] is term]) == value(term):
-        place = Place(total)
+        place = InsertionPoint(total)
         added = place.call(aten.addmm.default, value(up), place.view(other, value(up).shape), *up.args)
         editor.replace(total, place.view(added, value(total).shape))

@@ -12,7 +12,7 @@ from autopar.ops.kernels.activations import rotate
 from autopar.ops.kernels.attention import TENSORS, attention, attention_backward
 from autopar.ops.kernels.attention.backends import is_as_written
 from autopar.ops.kernels.attention.local import AttentionSettings
-from autopar.passes.editor import Editor, Place, is_dim, items, value
+from autopar.passes.editor import Editor, InsertionPoint, is_dim, items, value
 from autopar.passes.masks import MaskReader
 from autopar.passes.patterns import CAST, CLONE, SUM, VIEW, Named, aten, match
 
@@ -49,7 +49,7 @@ def keep_mask_structure(editor: Editor) -> None:
         query, key = (value(x) for x in node.args[node.target is attention_backward :][:2])
         question = mask, query.shape[2], key.shape[2], not is_as_written(settings.kernels)
         if question not in found:
-            found[question] = reader.pattern(*question, Place(node if mask.op == "placeholder" else mask.next))
+            found[question] = reader.pattern(*question, InsertionPoint(node if mask.op == "placeholder" else mask.next))
         if (pattern := found[question]) is not None:
             causal = pattern.high == 0
             changes = pattern._replace(high=None if causal else pattern.high)._asdict()
@@ -92,7 +92,7 @@ def share_key_heads(editor: Editor) -> None:
         ]
         if any(None in found.values() for found in sums):
             continue
-        place, dtype = Place(node), value(node.args[0]).dtype
+        place, dtype = InsertionPoint(node), value(node.args[0]).dtype
         shared = [place.cast(_without_group(place, heads), dtype) for heads in (key, val)]
         editor.set_args(node, (node.args[0], *shared, *node.args[3:]))
         for backward, found in zip(backwards, sums, strict=True):
@@ -102,11 +102,11 @@ def share_key_heads(editor: Editor) -> None:
                 assert total is not None
                 gradient = items(backward)[index]
                 gradient.meta["value"] = value(backward)[index]
-                place = Place(total)
+                place = InsertionPoint(total)
                 editor.replace(total, place.view(place.cast(gradient, value(total).dtype), value(total).shape))
 
 
-def _without_group(place: Place, heads: Any) -> fx.Node:
+def _without_group(place: InsertionPoint, heads: Any) -> fx.Node:
     batch, count, _, length, width = value(heads).shape
     wanted = TensorMeta((batch, count, length, width), value(heads).dtype)
     if heads.target is aten.unsqueeze.default and value(heads.args[0]) == wanted:

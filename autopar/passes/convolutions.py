@@ -10,7 +10,7 @@ from torch import fx
 
 from autopar.ir.layout.sizes import evaluate, product
 from autopar.ops.kernels import norms
-from autopar.passes.editor import Editor, Place, is_backward, items, value
+from autopar.passes.editor import Editor, InsertionPoint, is_backward, items, value
 from autopar.passes.patterns import CLONE, VIEW, aten, match
 
 _POOL, _POOL_BACKWARD = aten.max_pool2d_with_indices.default, aten.max_pool2d_with_indices_backward.default
@@ -38,12 +38,14 @@ def pool_before_relu(editor: Editor) -> None:
             continue
         x, old = relu.args[0], items(pool)[0]
         editor.set_args(pool, (x, *pool.args[1:]))
-        place = Place(old)
+        place = InsertionPoint(old)
         pooled = place.call(aten.relu.default, value(old), place.item(pool, 0))
         editor.replace(old, pooled)
         for scatter, gate in zip(scatters, gates, strict=True):
             assert gate is not None
-            gated = Place(scatter).call(aten.threshold_backward.default, value(pooled), scatter.args[0], pooled, 0)
+            gated = InsertionPoint(scatter).call(
+                aten.threshold_backward.default, value(pooled), scatter.args[0], pooled, 0
+            )
             editor.set_args(scatter, (gated, x, *scatter.args[2:]))
             editor.replace(gate, scatter)
 
@@ -83,10 +85,10 @@ def use_channels_last(editor: Editor) -> None:
         if images is None or not any(image.target is _POOL for image in images):
             continue
         x: Any = node.args[0]
-        turned = Place(node).call(CLONE, value(x), x, memory_format=torch.channels_last)
+        turned = InsertionPoint(node).call(CLONE, value(x), x, memory_format=torch.channels_last)
         for user in [user for user in x.users if user is node or user.target is aten.convolution_backward.default]:
             editor.set_args(user, [turned if arg is x else arg for arg in user.args])
         for view in sorted(user for image in images for user in image.users if user.target is VIEW):
             image = view.args[0]
-            copy = Place(view).call(CLONE, value(image), image, memory_format=torch.contiguous_format)
+            copy = InsertionPoint(view).call(CLONE, value(image), image, memory_format=torch.contiguous_format)
             editor.set_args(view, (copy, *view.args[1:]))

@@ -43,7 +43,7 @@ def items(node: fx.Node) -> dict[Any, fx.Node]:
     return {user.args[1]: user for user in node.users}
 
 
-class Place:
+class InsertionPoint:
     """Makes calls just before a node, with its phase and modules, or those of ``like``. ``marks`` replace some."""
 
     def __init__(self, anchor: fx.Node, like: fx.Node | None = None, **marks: Any) -> None:
@@ -152,7 +152,7 @@ class Summands:
         self._last = max(adds, key=adds.__getitem__)
         self.last = adds[self._last]
         """The last addition of one of the terms."""
-        self.place = Place(self.last)
+        self.place = InsertionPoint(self.last)
 
     def become(self, total: fx.Node) -> None:
         """Put ``total``, made at ``place``, in the sum instead of the terms."""

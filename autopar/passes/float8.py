@@ -16,7 +16,7 @@ from autopar.ir.graph import TensorMeta
 from autopar.ops.kernels import float8
 from autopar.ops.kernels.head import head_loss
 from autopar.ops.kernels.losses import row_logsumexp
-from autopar.passes.editor import Editor, Place, is_backward, value
+from autopar.passes.editor import Editor, InsertionPoint, is_backward, value
 
 aten = torch.ops.aten
 
@@ -75,7 +75,7 @@ def use_float8(editor: Editor) -> None:
     layers = _large_layers(editor)
     if not layers:
         logging.getLogger("autopar").warning("No linear layer is large enough for float8, so all run in bf16.")
-    writer = _Writer(editor, editor.settings.float8 == "rowwise")
+    writer = _Float8Rewriter(editor, editor.settings.float8 == "rowwise")
     weights, inputs = set(), set()
     for found in layers:
         # An operand may be the result of a layer that has been replaced since.
@@ -126,26 +126,26 @@ def _heads(editor: Editor) -> set[fx.Node]:
     return products - feeding
 
 
-class _Writer:
+class _Float8Rewriter:
     def __init__(self, editor: Editor, is_rowwise: bool) -> None:
         self._editor, self._is_rowwise = editor, is_rowwise
         self._gradient_dtype = float8.E4M3 if is_rowwise else float8.E5M2
         self._made: dict[tuple[Any, ...], fx.Node] = {}
 
     def forward(self, layer: Product) -> None:
-        self._place = Place(layer.node)
+        self._place = InsertionPoint(layer.node)
         bias = layer.node.args[0] if layer.node.target is aten.addmm.default else None
         x = self._rounded(layer.left, 0, float8.E4M3)
         self._replace(layer, float8.linear, *x, *self._weight(layer.right.T), bias)
 
     def input_gradient(self, product: Product) -> None:
-        self._place = Place(product.node)
+        self._place = InsertionPoint(product.node)
         weight, scale = self._weight(product.right)
         grad = self._rounded(product.left, 0, self._gradient_dtype, scale)
         self._replace(product, float8.input_gradient, *grad, weight, scale)
 
     def weight_gradient(self, product: Product) -> None:
-        self._place = Place(product.node)
+        self._place = InsertionPoint(product.node)
         x, scale = self._rounded(product.right, 0, float8.E4M3)
         grad = self._rounded(product.left.T, 1, self._gradient_dtype, scale)
         self._replace(product, float8.weight_gradient, *grad, x, scale, torch.bfloat16)

@@ -16,7 +16,7 @@ from autopar.ir.graph import TensorMeta
 from autopar.ops.kernels.head import Head, head_loss, rescaled
 from autopar.ops.kernels.library import wide
 from autopar.ops.kernels.losses import cross_entropy_gradient, pick, row_logsumexp, row_sum
-from autopar.passes.editor import Editor, Place, is_backward, value
+from autopar.passes.editor import Editor, InsertionPoint, is_backward, value
 from autopar.passes.patterns import CAST, CLONE, DIV, MUL, SUM, VIEW, aten, match
 
 FEWEST_CLASSES = 512
@@ -71,7 +71,7 @@ def _untransposed(node: Any) -> tuple[Any, bool]:
     return node, is_transposed
 
 
-def _transposed(place: Place, node: Any) -> fx.Node:
+def _transposed(place: InsertionPoint, node: Any) -> fx.Node:
     if node.target is aten.t.default:
         return node.args[0]
     return place.call(aten.t.default, TensorMeta(value(node).shape[::-1], value(node).dtype), node)
@@ -101,7 +101,7 @@ def _layer_gradients(editor: Editor, gradient: fx.Node, layer: Any) -> dict[fx.N
     return found
 
 
-def _counted(place: Place, target: Any) -> fx.Node | None:
+def _counted(place: InsertionPoint, target: Any) -> fx.Node | None:
     """The rows whose loss is not masked. The target was filled for the others, and then perhaps padded."""
     meta = TensorMeta(value(target).shape, torch.bool)
     if target.target is aten.masked_fill.Scalar:
@@ -146,7 +146,7 @@ class _Hoist:
         if node < self._anchor:
             return node
         if node not in self._copies:
-            place, meta = Place(self._anchor), value(node)
+            place, meta = InsertionPoint(self._anchor), value(node)
             if node in self.scalars:
                 self._copies[node] = place.call(aten.full.default, meta, [], 1, dtype=meta.dtype)
             else:
@@ -191,9 +191,9 @@ def _fuse(editor: Editor, chain: _Chain) -> None:
     if pick not in readers or any(node in editor.results or node.users.keys() - inside for node in chain.nodes):
         return
     anchor = readers[row_logsumexp]
-    place, rows = Place(anchor), value(layer).shape[:1]
+    place, rows = InsertionPoint(anchor), value(layer).shape[:1]
     hoist, target = _Hoist(layer, anchor), readers[pick].args[1]
-    if (counted := _counted(Place(readers[pick]), target)) is None:
+    if (counted := _counted(InsertionPoint(readers[pick]), target)) is None:
         return
     target, counted = (place.view(hoist.copy(x), rows) for x in (target, counted))
     head = Head(
@@ -206,7 +206,7 @@ def _fuse(editor: Editor, chain: _Chain) -> None:
     # Unscaled, the gradients of fp16 would underflow.
     is_early = value(layer).dtype != torch.float16 and all(hoist.is_possible(x) for x in scales if x)
 
-    def with_gradients(place: Place, scales: Any) -> fx.Node:
+    def with_gradients(place: InsertionPoint, scales: Any) -> fx.Node:
         wanted = [head.wanted[0], *(index in dict(gradients.values()) for index in (3, 4, 5))]
         return _call(place, Head._make([*head[:6], *(x and place.view(x, rows) for x in scales), *head[9:11], wanted]))
 
@@ -215,17 +215,17 @@ def _fuse(editor: Editor, chain: _Chain) -> None:
         if node is not None:
             editor.replace(node, place.view(place.item(call, index), value(node).shape))
     if gradient and not is_early:
-        place = Place(gradient)
+        place = InsertionPoint(gradient)
         call = with_gradients(place, scales)
     for node, (index, is_transposed) in gradients.items():
-        result, there, dtype = place.item(call, index), Place(node), value(node).dtype
+        result, there, dtype = place.item(call, index), InsertionPoint(node), value(node).dtype
         if is_early:
             result = there.call(rescaled, TensorMeta(value(result).shape, dtype), result, *hoist.scalars, dtype)
         result = there.cast(result, dtype)
         editor.replace(node, _transposed(there, result) if is_transposed else there.view(result, value(node).shape))
 
 
-def _call(place: Place, head: Head) -> fx.Node:
+def _call(place: InsertionPoint, head: Head) -> fx.Node:
     x, weight = value(head.x), value(head.weight)
     by_row, dtype = x.shape[:1], wide(x.dtype)
     optional = TensorMeta(by_row, dtype), x, TensorMeta(weight.shape, dtype), TensorMeta(weight.shape[:1], dtype)

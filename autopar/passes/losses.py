@@ -10,7 +10,7 @@ from autopar.ir.graph import TensorMeta
 from autopar.ir.layout.sizes import Shape
 from autopar.ops.kernels.losses import cross_entropy_gradient, pick, row_logsumexp, row_sum
 from autopar.ops.kernels.tables import add_rows
-from autopar.passes.editor import Editor, Place, before_widening, is_dim, value
+from autopar.passes.editor import Editor, InsertionPoint, before_widening, is_dim, value
 from autopar.passes.patterns import CAST, CLONE, VIEW, Named, aten, match
 
 _READERS = (row_logsumexp, row_sum, pick, cross_entropy_gradient)
@@ -29,7 +29,7 @@ def read_narrow_logits(editor: Editor) -> None:
         cast = logits.args[0] if logits.target is VIEW else logits
         if before_widening(cast) is cast:
             continue
-        place = Place(node)
+        place = InsertionPoint(node)
         if logits not in narrowed:
             narrowed[logits] = place.view(before_widening(cast), value(logits).shape)
         args = (narrowed[logits], *node.args[1:])
@@ -74,14 +74,14 @@ def _read_whole(editor: Editor, whole: fx.Node, dim: int, kept: Shape, readers: 
     rows = value(whole).shape[:-1]
     uncut: dict[fx.Node, fx.Node] = {}
 
-    def pad(place: Place, node: Any) -> Any:
+    def pad(place: InsertionPoint, node: Any) -> Any:
         if node is None or node in uncut:
             return uncut.get(node)
         result = TensorMeta(rows, value(node).dtype)
         return place.call(aten.slice_backward.default, result, place.view(node, kept), list(rows), dim, 0, -1, 1)
 
     for node in readers:
-        place = Place(node)
+        place = InsertionPoint(node)
         args = [whole, *(pad(place, x) if i in _PER_ROW[node.target] else x for i, x in enumerate(node.args) if i)]
         if node in padded:
             editor.replace(padded[node], place.call(node.target, value(whole), *args))
@@ -103,4 +103,4 @@ def add_embedding_rows(editor: Editor) -> None:
             continue
         other = found["left"] if found["right"] is node else found["right"]
         if value(other) == value(node):
-            editor.replace(add, Place(add).call(add_rows, value(add), other, grad, ids, padding, 0))
+            editor.replace(add, InsertionPoint(add).call(add_rows, value(add), other, grad, ids, padding, 0))

@@ -25,7 +25,7 @@ from autopar.base.compat.operators import with_defaults
 from autopar.ir.graph import TensorMeta
 from autopar.ir.layout.sizes import Shape, Size
 from autopar.ops.kernels.attention.patterns import Pattern
-from autopar.passes.editor import Place, is_dim, value
+from autopar.passes.editor import InsertionPoint, is_dim, value
 from autopar.passes.patterns import CAST, CLONE, VIEW, aten, match
 
 HIDDEN_KEY, HIDDEN_QUERY = -(2**63) + 1, -(2**63) + 2
@@ -332,7 +332,9 @@ class MaskReader:
         self._forms = _Forms()
         self._groups: dict[tuple, fx.Node] = {}
 
-    def pattern(self, mask: fx.Node, queries: Size, keys: Size, zeroes_blind: bool, place: Place) -> Pattern | None:
+    def pattern(
+        self, mask: fx.Node, queries: Size, keys: Size, zeroes_blind: bool, place: InsertionPoint
+    ) -> Pattern | None:
         """With nodes for tensors, which are made at ``place``. ``None`` if the mask is not understood.
 
         With ``zeroes_blind``, a query for which the mask is minus infinity everywhere gets zeros.
@@ -384,12 +386,12 @@ class MaskReader:
         return {_moved(positions, move): _DOCUMENT_START + side for side, move in moves.items()}
 
 
-def _as_rows(place: Place, node: fx.Node, length: Size) -> fx.Node:
+def _as_rows(place: InsertionPoint, node: fx.Node, length: Size) -> fx.Node:
     sizes = list(_indices(value(node).shape).values())
     return place.view(node, (sizes[0] if len(sizes) > 1 else 1, length))
 
 
-def _make_groups(place: Place, numbers: fx.Node | None, flags: tuple, length: Size, off: int) -> fx.Node:
+def _make_groups(place: InsertionPoint, numbers: fx.Node | None, flags: tuple, length: Size, off: int) -> fx.Node:
     if numbers is None:
         groups = place.call(aten.full.default, TensorMeta((1, length), torch.int64), [1, length], 0, dtype=torch.int64)
     else:

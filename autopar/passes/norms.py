@@ -9,7 +9,7 @@ from torch import fx
 from autopar.ir.graph import TensorMeta
 from autopar.ops.kernels.library import wide
 from autopar.ops.kernels.norms import rms_norm, rms_norm_backward
-from autopar.passes.editor import Editor, Place, Summands, before_widening, is_backward, is_dim, value
+from autopar.passes.editor import Editor, InsertionPoint, Summands, before_widening, is_backward, is_dim, value
 from autopar.passes.patterns import ADD, CAST, DIV, MUL, POW, SUM, VIEW, aten, match, user_matching
 
 _RSTD = (aten.rsqrt.default, (ADD, (aten.mean.dim, (POW, "x", 2), ["dim"], True), "eps"))
@@ -91,14 +91,14 @@ def _fuse(editor: Editor, x: fx.Node, out: fx.Node, eps: float, backward: _Backw
     if cast and is_cast_back and (grad is None or value(before_widening(grad)) == value(narrow)):
         x, out, grad = narrow, cast, before_widening(grad)
     out, weight, grad, d_weight = _weighted(editor, out, grad) or (out, None, grad, None)
-    place, statistics = Place(out), TensorMeta((*value(x).shape[:-1], 1), wide_dtype)
+    place, statistics = InsertionPoint(out), TensorMeta((*value(x).shape[:-1], 1), wide_dtype)
     fused = place.call(rms_norm, (value(x), statistics), x, weight, eps)
     result, rstd = place.item(fused, 0), place.item(fused, 1)
     editor.replace(out, result)
     if backward is None:
         return
     grad = result if grad is out else grad
-    place = Place(d_weight) if d_weight and d_weight < backward.terms.last else backward.terms.place
+    place = InsertionPoint(d_weight) if d_weight and d_weight < backward.terms.last else backward.terms.place
     fused = place.call(rms_norm_backward, (value(x), value(d_weight)), grad, x, rstd, weight, d_weight is not None)
     d_x, fused_d_weight = (
         place.cast(place.item(fused, 0), value(backward.terms.last).dtype),

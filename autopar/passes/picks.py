@@ -12,7 +12,7 @@ from torch import fx
 
 from autopar.ir.graph import TensorMeta
 from autopar.ir.layout.sizes import Shape, Size
-from autopar.passes.editor import Editor, Place, value
+from autopar.passes.editor import Editor, InsertionPoint, value
 from autopar.passes.patterns import VIEW, aten
 
 _RANGES = (aten.arange.start, aten.arange.start_step)
@@ -30,7 +30,7 @@ def pick_within_rows(editor: Editor) -> None:
         if not numbers_rows or len(given) > ndim or (len(given) == ndim and given[0] not in (1, rows)):
             continue
         count = given[-1] if given and ndim == 2 else 1
-        picked, place = (rows, count, *rest), Place(node)
+        picked, place = (rows, count, *rest), InsertionPoint(node)
         as_indexed = picked if ndim == 2 else (rows, *rest)
         ids = _broadcast(place, _from_the_front(place, ids, length), as_indexed[:ndim])
         ids = _broadcast(place, place.view(ids, (rows, count, *[1] * len(rest))), picked)
@@ -50,14 +50,14 @@ def is_arange(node: Any) -> bool:
     return node.target is aten.arange.default or (node.target in _RANGES and node.args[::2] in ((0,), (0, 1)))
 
 
-def _from_the_front(place: Place, ids: fx.Node, length: Size) -> fx.Node:
+def _from_the_front(place: InsertionPoint, ids: fx.Node, length: Size) -> fx.Node:
     ids = place.cast(ids, torch.int64)
     is_negative = place.call(aten.lt.Scalar, TensorMeta(value(ids).shape, torch.bool), ids, 0)
     wrapped = place.call(aten.add.Tensor, value(ids), ids, length)
     return place.call(aten.where.self, value(ids), is_negative, wrapped, ids)
 
 
-def _broadcast(place: Place, node: fx.Node, shape: Shape) -> fx.Node:
+def _broadcast(place: InsertionPoint, node: fx.Node, shape: Shape) -> fx.Node:
     node = place.view(node, value(node).shape[max(value(node).ndim - len(shape), 0) :])
     if value(node).shape == shape:
         return node

@@ -7,7 +7,7 @@ from typing import Any
 from torch import fx
 
 from autopar.ir.layout.sizes import Size, plain
-from autopar.passes.editor import Editor, Place, before_widening, value
+from autopar.passes.editor import Editor, InsertionPoint, before_widening, value
 from autopar.passes.patterns import ADD, CAST, DIV, MUL, POW, VIEW, aten
 
 _NEUTRAL = {**dict.fromkeys((*ADD, aten.sub.Tensor, aten.sub.Scalar), 0), **dict.fromkeys((*MUL, *DIV, POW), 1)}
@@ -33,9 +33,9 @@ def _simpler(node: Any) -> fx.Node | None:
         return operand
     if node.target is VIEW:
         is_needless = operand.target is VIEW or value(operand) == result
-        return Place(node).view(operand, result.shape) if is_needless else None
+        return InsertionPoint(node).view(operand, result.shape) if is_needless else None
     narrow = before_widening(operand.args[0] if operand.target is VIEW else operand)
-    return Place(node).view(narrow, result.shape) if value(narrow).dtype == result.dtype else None
+    return InsertionPoint(node).view(narrow, result.shape) if value(narrow).dtype == result.dtype else None
 
 
 def span(start: Any, end: Any, length: Size) -> tuple[Size, Size] | None:

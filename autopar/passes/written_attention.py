@@ -24,7 +24,7 @@ from autopar.ops.kernels.attention.backends import AS_WRITTEN
 from autopar.ops.kernels.attention.dense import enabled_kernels
 from autopar.ops.kernels.attention.local import AttentionSettings
 from autopar.ops.kernels.library import wide
-from autopar.passes.editor import Editor, Place, is_backward, value
+from autopar.passes.editor import Editor, InsertionPoint, is_backward, value
 from autopar.passes.patterns import (
     ADD,
     CAST,
@@ -217,7 +217,7 @@ def _is_closed(editor: Editor, formula: _Formula, grad: Any, gradients: dict[str
     return all(node not in editor.results and node.users.keys() <= inner for node in inner - ends)
 
 
-def _unfolded(place: Place, node: Any, shape: Shape, is_turned: bool = False) -> fx.Node:
+def _unfolded(place: InsertionPoint, node: Any, shape: Shape, is_turned: bool = False) -> fx.Node:
     """A product's operand in four dimensions, without the copies that were made to fold them."""
     if node.target is CAST:
         return place.cast(_unfolded(place, node.args[0], shape, is_turned), value(node).dtype)
@@ -234,17 +234,17 @@ def _is_turn(node: Any) -> bool:
     return node.target is _TURN and value(node).ndim == 4 and {dim % 4 for dim in node.args[1:]} == {2, 3}
 
 
-def _turned(place: Place, node: fx.Node) -> fx.Node:
+def _turned(place: InsertionPoint, node: fx.Node) -> fx.Node:
     *outer, rows, columns = value(node).shape
     return place.call(_TURN, TensorMeta((*outer, columns, rows), value(node).dtype), node, 2, 3)
 
 
 def _put(editor: Editor, old: fx.Node, new: fx.Node) -> None:
-    place = Place(old)
+    place = InsertionPoint(old)
     editor.replace(old, place.view(place.cast(new, value(old).dtype), value(old).shape))
 
 
-def _settings(place: Place, formula: _Formula, has_bias_gradient: bool) -> AttentionSettings:
+def _settings(place: InsertionPoint, formula: _Formula, has_bias_gradient: bool) -> AttentionSettings:
     factors = [1.0]
     for kind, found in formula.steps:
         if kind == "tanh":
@@ -262,7 +262,7 @@ def _settings(place: Place, formula: _Formula, has_bias_gradient: bool) -> Atten
 
 def _fuse(editor: Editor, formula: _Formula, grad: Any, gradients: dict[str, fx.Node]) -> None:
     (*outer, queries, keys), (scores, old) = formula.shape, formula[:2]
-    place, dtype, width = Place(formula.result), value(old).dtype, value(scores.args[0]).shape[2]
+    place, dtype, width = InsertionPoint(formula.result), value(old).dtype, value(scores.args[0]).shape[2]
     rows = TensorMeta((*outer, queries), wide(dtype))
     whole = TensorMeta((*rows.shape, value(old).shape[2]), dtype)
     operands = [
@@ -287,7 +287,7 @@ def _fuse(editor: Editor, formula: _Formula, grad: Any, gradients: dict[str, fx.
     _put(editor, formula.result, out)
     if grad is None:
         return
-    place = Place(min(gradients.values()), origin=call)
+    place = InsertionPoint(min(gradients.values()), origin=call)
     grad = place.cast(_unfolded(place, grad, whole.shape), dtype)
     metas = (*map(value, operands), value(settings.mask) if settings.mask_gradient else None)
     backward = place.call(attention_backward, metas, grad, *operands, out, lse, *settings.arguments)
@@ -310,4 +310,4 @@ def _put_turned(editor: Editor, old: Any, new: fx.Node) -> None:
     if user and _is_turn(user) and value(user).shape == value(new).shape:
         _put(editor, user, new)
     else:
-        _put(editor, old, _turned(Place(old), new))
+        _put(editor, old, _turned(InsertionPoint(old), new))

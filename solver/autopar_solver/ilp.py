@@ -26,7 +26,7 @@ _sum = getattr(pulp.LpAffineExpression, "from_list", pulp.LpAffineExpression)
 
 
 @dataclass(frozen=True)
-class Request:
+class IlpRequest:
     cutoff: float
     """Only answers below this are of interest."""
     gap: float
@@ -38,14 +38,14 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class IlpResult:
     answer: np.ndarray | None
     bound: float
     is_late: bool = False
 
 
 class _Highs(pulp.HiGHS):
-    def __init__(self, request: Request, cost_unit: float) -> None:
+    def __init__(self, request: IlpRequest, cost_unit: float) -> None:
         super().__init__(msg=False, gapRel=request.gap)
         self.request, self.cost_unit = request, cost_unit
 
@@ -70,7 +70,7 @@ class _Highs(pulp.HiGHS):
         lp.solverModel.run()
 
 
-def solve_ilp(model: Model, request: Request) -> Outcome:
+def solve_ilp(model: Model, request: IlpRequest) -> IlpResult:
     """The best answer found, and a bound that is at most the cutoff."""
     cost_unit = request.size / _UNIT
     # Handing the program over takes up to half as long as stating it, and cannot be interrupted.
@@ -81,21 +81,21 @@ def solve_ilp(model: Model, request: Request) -> Outcome:
     for index in range(len(model.links)):
         _add_link(program, model, index, units, channels)
         if time.monotonic() > stated_by:
-            return Outcome(None, -np.inf, is_late=True)
+            return IlpResult(None, -np.inf, is_late=True)
     _add_resources(program, model, channels, cost_unit)
     with suppress(KeyError):  # PuLP 3 has no name for HiGHS's status at the node limit.
         program.solve(_Highs(request, cost_unit))
     # PuLP 3 calls any answer "Optimal", so the status comes from HiGHS itself.
     status, info = program.solverModel.getModelStatus().name, program.solverModel.getInfo()
     if status in ("kInfeasible", "kUnboundedOrInfeasible", "kObjectiveBound"):
-        return Outcome(None, request.cutoff)
+        return IlpResult(None, request.cutoff)
     answer = None
     if info.primal_solution_status == 2:
         answer = model.fixed.copy()
         answer[model.options] = [round(x.varValue) for x in units]
     is_proven = status in ("kOptimal", "kTimeLimit", "kSolutionLimit")
     bound = min(info.mip_dual_bound * cost_unit, request.cutoff) if is_proven else -np.inf
-    return Outcome(answer, bound, is_late=status == "kTimeLimit")
+    return IlpResult(answer, bound, is_late=status == "kTimeLimit")
 
 
 def _add_nodes(program: pulp.LpProblem, model: Model, channels: list[_Terms]) -> list[pulp.LpVariable]:

@@ -20,7 +20,7 @@ _LARGE_TABLE = 1500  # Entries from which a table is faster alone than flattened
 
 
 @dataclass(frozen=True)
-class _End:
+class _HalfLink:
     """A link, seen from one of its nodes."""
 
     link: int
@@ -33,7 +33,7 @@ class _End:
 
 
 class _Level:
-    def __init__(self, model: Model, nodes: Sequence[int], ends: Sequence[Sequence[_End]]) -> None:
+    def __init__(self, model: Model, nodes: Sequence[int], ends: Sequence[Sequence[_HalfLink]]) -> None:
         sizes = np.diff(model.starts)[nodes]
         self.nodes = np.array(nodes)
         self.starts = np.cumsum(sizes) - sizes
@@ -52,7 +52,7 @@ class _Level:
         return np.lexsort((beliefs, self.node_at))[self.starts]
 
 
-class _Step:
+class _LevelSweep:
     """A level's part in sweeps of one direction."""
 
     def __init__(self, level: _Level, is_behind: np.ndarray, shares: np.ndarray) -> None:
@@ -90,16 +90,16 @@ class _Step:
             messages[self.ahead] -= self.shares * np.minimum.reduceat(beliefs[self.members], self.member_starts)
 
 
-class Messages:
+class MessagePassing:
     def __init__(self, model: Model) -> None:
         self.model = model
-        ends: list[list[_End]] = [[] for _ in model.counts]
+        ends: list[list[_HalfLink]] = [[] for _ in model.counts]
         total = 0
         for index, link in enumerate(model.links):
             _, height, width = link.table.shape
             rows, columns = np.arange(total, total + height), np.arange(total + height, total + height + width)
-            ends[link.first].append(_End(index, link.second, True, rows, columns, rows[link.rows]))
-            ends[link.second].append(_End(index, link.first, False, columns, rows, columns[link.columns]))
+            ends[link.first].append(_HalfLink(index, link.second, True, rows, columns, rows[link.rows]))
+            ends[link.second].append(_HalfLink(index, link.first, False, columns, rows, columns[link.columns]))
             total += height + width
         self.values = np.zeros(total)
         depth = np.array(_depths([[end.other for end in own] for own in ends]))
@@ -107,8 +107,8 @@ class Messages:
         later = np.array([len(own) for own in ends]) - earlier
         shares = 1 / np.maximum(np.maximum(earlier, later), 1)
         levels = [_Level(model, np.flatnonzero(depth == d).tolist(), ends) for d in range(depth.max() + 1)]
-        self.forward = [_Step(level, depth < d, shares) for d, level in enumerate(levels)]
-        self.backward = [_Step(level, depth > d, shares) for d, level in enumerate(levels)][::-1]
+        self.forward = [_LevelSweep(level, depth < d, shares) for d, level in enumerate(levels)]
+        self.backward = [_LevelSweep(level, depth > d, shares) for d, level in enumerate(levels)][::-1]
         self.retained = 1 - earlier * shares
         self.beliefs = np.zeros(len(model.options))
 

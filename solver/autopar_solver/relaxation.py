@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .messages import Messages
+from .messages import MessagePassing
 from .model import Model
 from .prices import Master, Mixture, Prices
 from .progress import Progress
@@ -61,7 +61,7 @@ def relax(model: Model, prices: Prices, progress: Progress, aim: float) -> Relax
 class _Ascent:
     def __init__(self, model: Model, prices: Prices, progress: Progress, aim: float) -> None:
         self.model, self.progress, self.aim = model, progress, aim
-        self.messages = Messages(model)
+        self.messages = MessagePassing(model)
         self.master: Master | None = None
         self.best_bound, self.best_prices, self.best_values = -np.inf, prices, self.messages.values.copy()
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from .branching import split, unlinked
-from .ilp import Request, solve_ilp
+from .ilp import IlpRequest, solve_ilp
 from .model import Model, restrict
 from .prices import Prices, first_prices
 from .progress import Progress
@@ -136,7 +136,7 @@ class Tree:
         if not len(part.counts):
             return self._only_answer(part)
         progress = self.progress
-        request = Request(progress.cutoff(gap), gap, abs(branch.bound) or 1.0, progress.deadline, nodes)
+        request = IlpRequest(progress.cutoff(gap), gap, abs(branch.bound) or 1.0, progress.deadline, nodes)
         outcome = last = solve_ilp(part, request)
         if outcome.answer is not None and not progress.offer(outcome.answer):
             # HiGHS lets an answer pass a limit by its tolerance.

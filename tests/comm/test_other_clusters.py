@@ -162,7 +162,7 @@ def test_rocm_takes_the_portable_paths(monkeypatch):
     assert library.triton_kernels(SimpleNamespace(is_cuda=True)) is None
 
     x = data(1, 2, 5, 8)
-    problem = backends.Problem(x, x, x, None, 0.0, True, 0.3, False)
+    problem = backends.AttentionInputs(x, x, x, None, 0.0, True, 0.3, False)
     out, lse = backends.EFFICIENT.forward(problem)
     torch.testing.assert_close(
         backends.EFFICIENT.backward(problem, x, out, lse)[:3], backends.CPU_FLASH.backward(problem, x, out, lse)[:3]

@@ -10,7 +10,7 @@ import autopar_solver
 import numpy as np
 import pytest
 from autopar_solver import Choice, Edge, Problem, evaluate, solve
-from autopar_solver.ilp import Request, solve_ilp
+from autopar_solver.ilp import IlpRequest, solve_ilp
 from autopar_solver.model import build_model
 
 from tests.solver.problems import check_answer, ladder_problem
@@ -38,7 +38,7 @@ def test_a_limit_splits_the_units_of_a_choice():
 @pytest.mark.parametrize("seed", range(3))
 def test_larger_problems_agree_with_the_ilp_alone(seed):
     problem = ladder_problem(seed)
-    exact = solve_ilp(build_model(problem), Request(math.inf, 1e-7, 500.0, math.inf, 10**6)).bound
+    exact = solve_ilp(build_model(problem), IlpRequest(math.inf, 1e-7, 500.0, math.inf, 10**6)).bound
     solution = solve(problem)
     check_answer(problem, solution)
     assert solution.resources["memory"] < solve(replace(problem, limits={})).resources["memory"]

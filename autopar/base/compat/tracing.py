@@ -26,7 +26,7 @@ GLOBAL_HOOKS = (
 )
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-HOOK_MANNERS = ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs", "_forward_hooks_always_called")
+HOOK_FLAGS = ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs", "_forward_hooks_always_called")
 MODULE_BOOKKEEPING = frozenset(
     {*vars(torch.nn.Module()), "_flat_weights", "_flat_weight_refs", "_compiled_call_impl"} - {"training"}
 )

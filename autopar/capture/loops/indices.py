@@ -124,7 +124,7 @@ def by_step(x: Tensor, key: Any) -> Tensor:
     return (taken.unflatten(dim, (len(starts), length)) if is_slice else taken).movedim(dim, 0)
 
 
-class Entry:
+class AppendedTensor:
     """What a step appended to a list. Stacking or concatenating all of them makes no call for each."""
 
     __slots__ = ("give_up", "number", "stacked")
@@ -132,7 +132,7 @@ class Entry:
     number: int
     give_up: Callable[[str], NoReturn]
 
-    def __new__(cls, stacked: Tensor, number: int, give_up: Callable[[str], NoReturn]) -> Entry:
+    def __new__(cls, stacked: Tensor, number: int, give_up: Callable[[str], NoReturn]) -> AppendedTensor:
         entry = object.__new__(cls)
         entry.stacked, entry.number, entry.give_up = stacked, number, give_up
         return entry
@@ -145,9 +145,9 @@ class Entry:
         items, pieces = list(args[0]), []
         dim = (args[1] if len(args) > 1 else kwargs.get("dim", 0)) % (_tensor(items[0]).ndim + (func is torch.stack))
         while items:
-            stacked = items[0].stacked if type(items[0]) is Entry else None
+            stacked = items[0].stacked if type(items[0]) is AppendedTensor else None
             run = items[: 0 if stacked is None else len(stacked)]
-            numbers = [item.number for item in run if type(item) is Entry and item.stacked is stacked]
+            numbers = [item.number for item in run if type(item) is AppendedTensor and item.stacked is stacked]
             if stacked is not None and numbers == list(range(len(stacked))):
                 piece, items = stacked.movedim(0, dim), items[len(stacked) :]
             else:
@@ -166,12 +166,14 @@ class Entry:
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """``isinstance`` would deny that this is a tensor. torch's own functions ask too, and must be told so."""
-        return self._escape() if "isinstance" in sys._getframe(1).f_code.co_names else Entry
+        return self._escape() if "isinstance" in sys._getframe(1).f_code.co_names else AppendedTensor
 
 
 def _tensor(value: Any) -> Any:
-    return value.stacked[value.number] if type(value) is Entry else value
+    return value.stacked[value.number] if type(value) is AppendedTensor else value
 
 
 for _name in "getitem neg pow add radd sub rsub mul rmul truediv rtruediv matmul rmatmul".split():  # noqa: SIM905
-    setattr(Entry, f"__{_name}__", lambda self, *rest, name=f"__{_name}__": getattr(_tensor(self), name)(*rest))
+    setattr(
+        AppendedTensor, f"__{_name}__", lambda self, *rest, name=f"__{_name}__": getattr(_tensor(self), name)(*rest)
+    )

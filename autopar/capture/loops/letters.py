@@ -31,7 +31,7 @@ class _Letter(NamedTuple):
     """In the equation of each call that it passes."""
 
 
-class _Op(NamedTuple):
+class _BodyCall(NamedTuple):
     operator: Operator
     operands: list[fx.Node]
     results: list[fx.Node | None]
@@ -43,7 +43,7 @@ class _Op(NamedTuple):
 
 def make_body(joint: Joint, inputs: Sequence[fx.Node], steps: int, carried: int, scanned: int) -> Body | None:
     """``None`` if no rank could take a part of the loop, or if a size varies that is no letter's."""
-    graph = _Graph(joint, inputs, carried)
+    graph = _BodyGraph(joint, inputs, carried)
     if not graph.letters:
         return None
     tangents, gradients = list(joint.tangents), [i for i, node in enumerate(inputs) if node in joint.gradients]
@@ -58,7 +58,7 @@ def make_body(joint: Joint, inputs: Sequence[fx.Node], steps: int, carried: int,
     return Body(steps, carried, scanned, metas[0], metas[1], tangents, gradients, forward, backward)
 
 
-class _Graph:
+class _BodyGraph:
     def __init__(self, joint: Joint, inputs: Sequence[fx.Node], carried: int) -> None:
         self._joint, self._inputs = joint, inputs
         calls = [node for node in joint.graph.nodes if node.op != "placeholder" and node.target is not operator.getitem]
@@ -165,7 +165,7 @@ class _Graph:
         return RankView(call, rule, sizes, split, specs, None, (), (), (), node.args, dict(node.kwargs))
 
 
-def _op(node: fx.Node) -> _Op:
+def _op(node: fx.Node) -> _BodyCall:
     operands: list[fx.Node] = []
     map_arg((node.args, node.kwargs), operands.append)
     args, kwargs = map_arg((node.args, node.kwargs), lambda operand: operand.meta["value"])  # type: ignore[misc]
@@ -173,7 +173,7 @@ def _op(node: fx.Node) -> _Op:
     items = {user.args[1]: user for user in node.users} if isinstance(value, tuple) else {0: node}
     metas = value if isinstance(value, tuple) else (value,)
     call = Call(node.target, args, kwargs, tuple(operand.meta["value"] for operand in operands), metas)
-    return _Op(Operator(call, find_rule(call)), operands, [items.get(index) for index in range(len(metas))])
+    return _BodyCall(Operator(call, find_rule(call)), operands, [items.get(index) for index in range(len(metas))])
 
 
 def _letter_at(op: Operator, letters: Sequence[str], outer: Size, size: Size) -> tuple[str, Size] | None:

@@ -14,10 +14,10 @@ from typing import Any, NoReturn, TypeAlias
 import torch
 from torch import fx
 
-from autopar.capture.loops.indices import Entry, Index, Iterations, Unroll
+from autopar.capture.loops.indices import AppendedTensor, Index, Iterations, Unroll
 from autopar.capture.loops.step import FirstStep, LoopBody, writing
 from autopar.capture.loops.variables import Statement, Variables, statement_after
-from autopar.capture.python.state import State
+from autopar.capture.python.state import PythonState
 from autopar.capture.recorder import Recorder
 from autopar.capture.symbols import Symbols
 
@@ -32,7 +32,7 @@ _logger = logging.getLogger("autopar")
 class Loops:
     """``failures`` counts the earlier traces that each loop has ended."""
 
-    def __init__(self, recorder: Recorder, symbols: Symbols, state: State, failures: Mapping[Site, int]) -> None:
+    def __init__(self, recorder: Recorder, symbols: Symbols, state: PythonState, failures: Mapping[Site, int]) -> None:
         self._recorder, self._symbols, self._state, self._failures = recorder, symbols, state, failures
         self._is_inside = False
         self._graphs: dict[fx.Graph, Site] = {}
@@ -96,7 +96,7 @@ class Loops:
     def check(self, leaving: Iterable[Any]) -> None:
         """Raise if a loop was left midway, or if one of its stand-ins is among the objects that leave the call."""
         for value in leaving:
-            if type(value) in (Index, Entry):
+            if type(value) in (Index, AppendedTensor):
                 hash(value)
         if self.failed is not None:
             raise Unroll

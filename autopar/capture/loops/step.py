@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from autopar.base.compat.tracing import engine_run_backward, swap_tensors
 from autopar.capture import gradients
-from autopar.capture.loops.indices import Entry, Iterations, by_step, concrete, indices_in
+from autopar.capture.loops.indices import AppendedTensor, Iterations, by_step, concrete, indices_in
 from autopar.capture.loops.letters import make_body
 from autopar.capture.recorder import Recorder
 from autopar.capture.symbols import Symbols, meta_of
@@ -176,17 +176,19 @@ class LoopBody(TorchFunctionMode):
 
     def call(self) -> None:
         """Record the loop in the outer graph, and leave Python as all its steps would."""
-        results = iter(_Loop.apply(self._name, self._give_up, *(each.outer for each in self._inputs)))
+        results = iter(_RolledLoop.apply(self._name, self._give_up, *(each.outer for each in self._inputs)))
         for _, new in self._carried:
             swap_tensors(new, next(results))
         for target, _ in self._writes:
             target.copy_(next(results))
         for items, count in self._appended:
             stacks = [next(results) for _ in range(count)]
-            items += [Entry(x, number, self._give_up) for number in range(len(self._turn.numbers)) for x in stacks]
+            items += [
+                AppendedTensor(x, number, self._give_up) for number in range(len(self._turn.numbers)) for x in stacks
+            ]
 
 
-class _Loop(torch.autograd.Function):
+class _RolledLoop(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, name: str, give_up: Any, *operands: Tensor) -> tuple[Tensor, ...]:
         body, results = BODIES[name], loop(name, list(operands))

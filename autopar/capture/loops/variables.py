@@ -13,10 +13,10 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from autopar.capture.loops.indices import Entry, indices_in
+from autopar.capture.loops.indices import AppendedTensor, indices_in
 from autopar.ir import tree
 
-_HOLD_NOTHING = (torch.nn.Module, type, ModuleType, Entry)
+_HOLD_NOTHING = (torch.nn.Module, type, ModuleType, AppendedTensor)
 """Objects that a step cannot change unseen."""
 
 

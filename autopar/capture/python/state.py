@@ -1,4 +1,4 @@
-"""``State``: the Python state of one trace, lent stand-ins meanwhile, restored afterwards and guarded from then on."""
+"""The Python state of one trace: lent stand-ins meanwhile, restored afterwards, and guarded from then on."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _QUESTIONS = ("are_deterministic_algorithms_enabled", "get_float32_matmul_precis
 """Settings of torch that count if the model asks for them."""
 
 
-class State:
+class PythonState:
     """An ``nn.Module`` tells of each attribute that is read. ``Reach`` finds everything else."""
 
     def __init__(self, lend: Callable[[Tensor, Access], Tensor], stand_ins: StandIns) -> None:

@@ -55,7 +55,7 @@ def _unrolled(kind: str, _: None, x: Tensor, *tensors: Tensor) -> list[Tensor]:
     return [torch.stack(outputs), *state]
 
 
-class _Layer(torch.autograd.Function):
+class _RecurrentLayer(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kind: str, x: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.save_for_backward(x, *tensors)
@@ -88,7 +88,7 @@ def _stack(
         for is_reversed in range(directions):
             index = layer * directions + is_reversed
             tensors = [*(part[index] for part in initial), *weights[index * each : (index + 1) * each]]
-            out, *final = _Layer.apply(kind, x.flip(0) if is_reversed else x, *(t.to(dtype) for t in tensors))
+            out, *final = _RecurrentLayer.apply(kind, x.flip(0) if is_reversed else x, *(t.to(dtype) for t in tensors))
             outputs.append(out.flip(0) if is_reversed else out)
             finals.append(final)
         x = torch.cat(outputs, -1) if bidirectional else outputs[0]

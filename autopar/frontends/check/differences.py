@@ -45,7 +45,7 @@ def is_inexact(tensor: Tensor) -> bool:
 
 
 @dataclass
-class Judge:
+class Comparator:
     """Compares snapshots, and remembers the largest relative error that it let pass."""
 
     tolerance: float

@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 
 from autopar.base.errors import OptionError
 from autopar.frontends import api
-from autopar.frontends.check.differences import Judge, Key, MismatchError, Snapshot, distance, is_inexact
+from autopar.frontends.check.differences import Comparator, Key, MismatchError, Snapshot, distance, is_inexact
 from autopar.frontends.check.values import as_arguments, map_tensors, named_tensors, own_inputs, row_picker
 from autopar.job.launch import run_ranks
 from autopar.plan.options import Options, parse_options
@@ -79,9 +79,9 @@ def check_here(
         mesh = _mesh("cuda" if dist.get_backend() == "nccl" else "cpu", tuple(mesh), dist.group.WORLD)
     parsed = parse_options(options)
     make_optimizer = optimizer or functools.partial(torch.optim.SGD, lr=lr)
-    new_side = functools.partial(_Side, build, make_optimizer, seed, mesh.device_type, parsed.outputs)
+    new_side = functools.partial(_TrainingRun, build, make_optimizer, seed, mesh.device_type, parsed.outputs)
     reference, parallel = new_side(), new_side(lambda module: api.compile(module, mesh, **options))
-    judge = Judge(tolerance, functools.cache(lambda: _rounding_noise(new_side, steps)))
+    judge = Comparator(tolerance, functools.cache(lambda: _rounding_noise(new_side, steps)))
     losses = []
     for step in range(steps):
         expected_loss, expected = reference.train(step)
@@ -123,7 +123,7 @@ def is_dropout_rate(name: str) -> bool:
     return any(word in name for word in ("dropout", "pdrop", "layerdrop", "drop_prob", "drop_path", "jitter_noise"))
 
 
-class _Side:
+class _TrainingRun:
     """A module with its optimizer and its data."""
 
     def __init__(
@@ -173,7 +173,7 @@ class _Side:
 
 
 def _train_on_own_rows(
-    side: _Side, step: int, mesh: DeviceMesh, plain: nn.Module, expected: Snapshot, options: Options
+    side: _TrainingRun, step: int, mesh: DeviceMesh, plain: nn.Module, expected: Snapshot, options: Options
 ) -> tuple[float, Snapshot]:
     """One step with ``batch="local"``. Cuts the per-row outputs in ``expected`` down to this rank's rows."""
     rank, ranks = mesh.mesh.flatten().tolist().index(dist.get_rank()), mesh.size()
@@ -210,7 +210,7 @@ def _loss(outputs: Mapping[str, Tensor], weights: Mapping[str, Tensor]) -> Tenso
     return functools.reduce(torch.add, terms)
 
 
-def _rounding_noise(new_side: Callable[[], _Side], steps: int) -> dict[Key, float]:
+def _rounding_noise(new_side: Callable[[], _TrainingRun], steps: int) -> dict[Key, float]:
     """How far each of one process's tensors moves, at most, when its weights move by a rounding error."""
     noise: dict[Key, float] = {}
     with torch.random.fork_rng(devices=[]):

@@ -20,7 +20,7 @@ class Result(NamedTuple):
     """Makes the JSON value that ``--json`` prints instead."""
 
 
-class _Progress(logging.Handler):
+class _ProgressHandler(logging.Handler):
     def __init__(self, start: float) -> None:
         super().__init__()
         self.start, self.last = start, time.time()
@@ -33,13 +33,13 @@ class _Progress(logging.Handler):
 
 def started_at() -> float:
     """When the running command began, for the ranks that it starts."""
-    return next((handler.start for handler in logger.handlers if isinstance(handler, _Progress)), time.time())
+    return next((handler.start for handler in logger.handlers if isinstance(handler, _ProgressHandler)), time.time())
 
 
 @contextlib.contextmanager
 def show_progress(quiet: bool, start: float | None = None) -> Iterator[None]:
     """Print autopar's log on stderr, with the time since ``start``, and a sign of life when it is silent for long."""
-    handler, done = _Progress(start or time.time()), threading.Event()
+    handler, done = _ProgressHandler(start or time.time()), threading.Event()
 
     def keep_alive() -> None:
         while not done.wait(1):

@@ -24,7 +24,7 @@ from autopar.job.hardware.cluster import Cluster, likely_shapes, with_network
 from autopar.plan import Plan
 from autopar.plan.options import Options, parse_options
 from autopar.plan.report import format as fmt
-from autopar.plan.report.sizes import Sizes, size_row
+from autopar.plan.report.sizes import SizeReport, size_row
 
 DEFAULTS = {"precision": "bf16", "stages": "auto", "offload": False, "time_limit": 8}
 CLUSTER_SIZES = 4
@@ -48,9 +48,9 @@ def fit(args: argparse.Namespace) -> Result:
     is_name = not os.path.exists(args.cluster) and not re.search(r"[:/\\]|\.json\s*$", args.cluster)
     cluster = Cluster.preset(args.cluster, 1) if is_name else Cluster.parse(args.cluster)[0]
     cluster, devices = with_network(cluster, args.network_gbps), math.prod(cluster.shape)
-    trials, hosted = _Trials(args, cluster), None
+    trials, hosted = _SizeSearch(args, cluster), None
     if args.offload is None and cluster.device_type != "cpu" and devices <= FEW_DEVICES:
-        hosted = _Trials(argparse.Namespace(**vars(args) | {"offload": "auto"}), cluster)
+        hosted = _SizeSearch(argparse.Namespace(**vars(args) | {"offload": "auto"}), cluster)
     with ctrl_c_ends_at_once():
         if is_name:
             varied, answer = "devices", _fewest_devices(trials, args.batch, args.seq)
@@ -67,7 +67,7 @@ def fit(args: argparse.Namespace) -> Result:
     return Result(str(sizes), lambda: list(sizes.rows))
 
 
-def _on_given_devices(trials: _Trials, job: Job) -> tuple[str, str]:
+def _on_given_devices(trials: _SizeSearch, job: Job) -> tuple[str, str]:
     """What varies, and the answer."""
     if not job.batch:
         return "batch", _largest_batch(trials, job.devices, job.seq)
@@ -77,7 +77,7 @@ def _on_given_devices(trials: _Trials, job: Job) -> tuple[str, str]:
     return "devices", "It fits."
 
 
-def _fewer_with_offload(trials: _Trials, smallest: Job) -> str:
+def _fewer_with_offload(trials: _SizeSearch, smallest: Job) -> str:
     for devices in range(trials.fewest_devices(smallest), min(FEW_DEVICES + 1, smallest.devices)):
         if trials.fits(job := smallest._replace(devices=devices)):
             plan = trials.plans[job]
@@ -88,7 +88,7 @@ def _fewer_with_offload(trials: _Trials, smallest: Job) -> str:
     return ""
 
 
-def _fewest_devices(trials: _Trials, batch: int | None, seq: int | None) -> str:
+def _fewest_devices(trials: _SizeSearch, batch: int | None, seq: int | None) -> str:
     if batch is None and trials.load(Job(1, None, seq)).has_loss:
         raise OptionError("To find the number of devices, give --batch. For the largest batch, give a count: h100:64.")
     devices = 2 ** math.ceil(math.log2(trials.fewest_devices(Job(1, batch, seq))))
@@ -100,7 +100,7 @@ def _fewest_devices(trials: _Trials, batch: int | None, seq: int | None) -> str:
     return f"The smallest cluster that fits, among powers of two, has {fmt.plural(devices, 'device')}."
 
 
-def _largest_batch(trials: _Trials, devices: int, seq: int | None) -> str:
+def _largest_batch(trials: _SizeSearch, devices: int, seq: int | None) -> str:
     def only_adds_microbatches() -> bool:
         counts = [plan.microbatches for _, plan in sorted(trials.plans.items())]
         return trials.options.get("microbatches", "auto") == "auto" and counts[-1] >= 8 * counts[0]
@@ -114,7 +114,7 @@ def _largest_batch(trials: _Trials, devices: int, seq: int | None) -> str:
     return "Larger batches fit too, in more micro-batches. --microbatches 1 finds the largest that runs in one piece."
 
 
-def _longest_sequence(trials: _Trials, devices: int, batch: int) -> str:
+def _longest_sequence(trials: _SizeSearch, devices: int, batch: int) -> str:
     trials.require_varying("seq", Job(devices, batch, 16), Job(devices, batch, 32))
     seq, is_limit = _largest(lambda n: trials.fits(Job(devices, batch, n)), FIRST_POSITIONS, MOST_POSITIONS)
     return f"The longest sequence {'found to fit' if is_limit else 'tried'} has {fmt.plural(seq, 'token')}."
@@ -139,7 +139,7 @@ def _largest(
     return size, True
 
 
-class _Trials:
+class _SizeSearch:
     """Plans one model at several sizes, and remembers what fitted."""
 
     def __init__(self, args: argparse.Namespace, cluster: Cluster) -> None:
@@ -191,7 +191,7 @@ class _Trials:
                 "Give both --batch and --seq, or leave the device count out."
             )
 
-    def report(self, varied: str, answer: str) -> Sizes:
+    def report(self, varied: str, answer: str) -> SizeReport:
         if not self.plans:
             raise min(self._refusals, key=lambda error: error.minimum_memory)
         jobs, args = sorted(self.plans), self._args
@@ -211,7 +211,7 @@ class _Trials:
         title = ", ".join(
             filter(None, [f"{self.plans[jobs[0]].model} on {hardware}", self.options.get("precision"), fixed])
         )
-        return Sizes(f"{title}.", varied, rows, notes)
+        return SizeReport(f"{title}.", varied, rows, notes)
 
     def _budget(self) -> int:
         return parse_options(self.options).memory or self._cluster.memory

@@ -68,7 +68,7 @@ def _multiplied(call: Call) -> list[str]:
 
 
 def _forward(local: Local, expansion: Expansion) -> Sequence[Made | None]:
-    load = _Load(local, expansion.device)
+    load = _ExpertLoad(local, expansion.device)
     common = (load.comm, load.layer, load.limits)
     counts = [Traffic("all_gather", axis, load.count_bytes) for axis in local.reconciled]
     work = load.permuting(load.travel_bytes, *counts, *load.traffic(), *load.traffic(load.label_bytes))
@@ -84,7 +84,7 @@ def _forward(local: Local, expansion: Expansion) -> Sequence[Made | None]:
 
 
 def _backward(local: Local, expansion: Expansion) -> Sequence[Made | None]:
-    load, results = _Load(local, expansion.device), _results(local)
+    load, results = _ExpertLoad(local, expansion.device), _results(local)
     grad, memo, wanted = (argument(local.call, name, local) for name in ("grad", "memo", "wanted"))
     work = load.permuting(load.travel_bytes, *load.traffic())
     (outbound,) = expansion.add(
@@ -116,7 +116,7 @@ def _times(size: Size, factor: float) -> Size:
     return -(-size * thousandths // 1000) if isinstance(size, int) else sympy.ceiling(size * thousandths / 1000)
 
 
-class _Load:
+class _ExpertLoad:
     """What a layer asks of a rank. Its sizes are the first rank's, which has the most, so that all ranks agree."""
 
     def __init__(self, local: Local, device: torch.device) -> None:

@@ -35,7 +35,7 @@ MASKS = (torch.bool, torch.uint8)
 INDEXED = "indexed"
 
 
-class _Selection(NamedTuple):
+class _IndexLetters(NamedTuple):
     """The letters of ``base``, of each index tensor and of ``base[indices]``."""
 
     base: Dims
@@ -47,7 +47,7 @@ class _Selection(NamedTuple):
     """How many of the selection's dimensions follow those of the indices."""
 
 
-def _selection(call: Call, split: bool) -> _Selection:
+def _selection(call: Call, split: bool) -> _IndexLetters:
     """Without ``split``, only dimensions that are not indexed get letters."""
     base = call.operands[0]
     given = {dim: meta for dim, meta in enumerate(argument(call, "indices")) if meta}
@@ -63,7 +63,7 @@ def _selection(call: Call, split: bool) -> _Selection:
     at = first if max(given) - first + 1 == len(given) else 0
     indices = [broadcast(places, meta) for meta in given.values()]
     selected = (*rest[:at], *places, *rest[at:])
-    return _Selection(_indexed(call, dims, first) if split else dims, indices, selected, first, len(rest) - at)
+    return _IndexLetters(_indexed(call, dims, first) if split else dims, indices, selected, first, len(rest) - at)
 
 
 def _indexed(call: Call, dims: Dims, dim: int) -> Dims:

@@ -32,7 +32,7 @@ class ChartMark(NamedTuple):
     label: str
 
 
-class Box(NamedTuple):
+class Rectangle(NamedTuple):
     x: float
     width: float
     label: str
@@ -46,8 +46,8 @@ class StepChart:
     budget_y: float | None
     memory_ticks: list[ChartMark]
     time_ticks: list[ChartMark]
-    phases: list[Box]
-    lanes: dict[str, list[Box]]
+    phases: list[Rectangle]
+    lanes: dict[str, list[Rectangle]]
     left: int = LEFT
     right: int = RIGHT
     top: int = TOP
@@ -56,7 +56,7 @@ class StepChart:
 
 
 class ScheduleChart(NamedTuple):
-    lanes: list[list[tuple[Box, int]]]
+    lanes: list[list[tuple[Rectangle, int]]]
     """Each stage's turns, with their micro-batches."""
     time_ticks: list[ChartMark]
     cut: float | None
@@ -83,9 +83,9 @@ def step_chart(plan: PlanRecord) -> StepChart:
     def y(size_bytes: float) -> float:
         return round(BOTTOM - (BOTTOM - TOP) * size_bytes / highest, 1)
 
-    def box(span: Span) -> Box:
+    def box(span: Span) -> Rectangle:
         label = f"{span.label}: {span.phase}, {fmt.duration(span.end - span.start)}"
-        return Box(x(span.start), round(max(x(span.end) - x(span.start), 0.3), 2), label, span.phase)
+        return Rectangle(x(span.start), round(max(x(span.end) - x(span.start), 0.3), 2), label, span.phase)
 
     columns: dict[int, int] = {}
     for time, held in curve:
@@ -117,11 +117,11 @@ def schedule_chart(plan: PlanRecord) -> ScheduleChart | None:
         drawn = min(time, start) + max(time - stop, 0)
         return round(LEFT + (RIGHT - LEFT) * drawn / (end - stop + start), 2)
 
-    lanes: list[list[tuple[Box, int]]] = [[] for _ in range(plan.stages)]
+    lanes: list[list[tuple[Rectangle, int]]] = [[] for _ in range(plan.stages)]
     for turn in turns:
         label = f"micro-batch {turn.microbatch}, chunk {turn.chunk}: {turn.kind}, {fmt.duration(turn.end - turn.start)}"
         if (width := round(x(turn.end) - x(turn.start), 2)) > 0:
-            lanes[turn.stage].append((Box(x(turn.start), width, label, turn.kind), turn.microbatch))
+            lanes[turn.stage].append((Rectangle(x(turn.start), width, label, turn.kind), turn.microbatch))
     times = [0, start / 2, start, (stop + end) / 2, end] if skipped else _ticks(end, 10)
     ticks = [ChartMark(x(time), fmt.duration(time)) for time in times]
     return ScheduleChart(lanes, ticks, x(start) if skipped else None, LANE_HEIGHT if plan.stages <= 16 else 16)

@@ -21,14 +21,14 @@ if TYPE_CHECKING:
 
 
 @dataclass
-class Branch:
+class ModuleNode:
     """A module in the tree, or with ``index`` (into the page's tensors) a parameter."""
 
     name: str
     stored_bytes: int = 0
     index: int | None = None
     group: summary.ParamGroup | None = None
-    children: dict[str | int, Branch] = field(default_factory=dict)
+    children: dict[str | int, ModuleNode] = field(default_factory=dict)
 
 
 def render(plan: PlanRecord, profile: dict[str, Any] | None = None) -> str:
@@ -98,21 +98,21 @@ def _most_telling(groups: list[summary.ParamGroup]) -> int:
     return max(range(len(groups)), key=interest, default=0)
 
 
-def _tree(plan: PlanRecord, groups: list[summary.ParamGroup]) -> Branch:
-    root = Branch(plan.model)
+def _tree(plan: PlanRecord, groups: list[summary.ParamGroup]) -> ModuleNode:
+    root = ModuleNode(plan.model)
     for index, group in enumerate(groups):
         *modules, leaf = group.name.split(".")
         size_bytes = len(group.names) * summary.stored_bytes(group.param, plan.layout_mesh)
         branch = root
         for module in modules:
-            branch = branch.children.setdefault(module, Branch(module))
+            branch = branch.children.setdefault(module, ModuleNode(module))
             branch.stored_bytes += size_bytes
-        branch.children[index] = Branch(leaf, size_bytes, index, group)
+        branch.children[index] = ModuleNode(leaf, size_bytes, index, group)
     root.children = {key: _shortened(child) for key, child in root.children.items()}
     return root
 
 
-def _shortened(branch: Branch) -> Branch:
+def _shortened(branch: ModuleNode) -> ModuleNode:
     """A module with one child shares that child's line."""
     branch.children = {key: _shortened(child) for key, child in branch.children.items()}
     if len(branch.children) != 1:

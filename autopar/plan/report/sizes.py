@@ -50,7 +50,7 @@ def size_row(
 
 
 @dataclass(frozen=True)
-class Sizes:
+class SizeReport:
     title: str
     varied: str
     """The key that differs among the rows: "devices", "batch" or "seq"."""

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from autopar.base.compat.modules import own_buffers
-from autopar.base.compat.tracing import HOOK_MANNERS, MODULE_HOOKS
+from autopar.base.compat.tracing import HOOK_FLAGS, MODULE_HOOKS
 from autopar.runtime.call import autocast_dtype
 
 _PLAIN = (type(None), bool, int, float, str)
@@ -22,7 +22,7 @@ class Modes:
     def __init__(self, module: nn.Module, device_type: str) -> None:
         tables = (table for child in module.modules() for table in (vars(child), own_buffers(child)))
         self._tables = [(table, set(table), {k: v for k, v in table.items() if type(v) in _PLAIN}) for table in tables]
-        hooks = (vars(child).get(name) for child in module.modules() for name in (*MODULE_HOOKS, *HOOK_MANNERS))
+        hooks = (vars(child).get(name) for child in module.modules() for name in (*MODULE_HOOKS, *HOOK_FLAGS))
         self._hooks = [(table, [*table.items()]) for table in hooks if isinstance(table, dict)]
         self._trainable = [(parameter, parameter.requires_grad) for parameter in module.parameters()]
         self._device_type, self._autocast = device_type, autocast_dtype(device_type)

@@ -12,7 +12,7 @@ from torch import Tensor
 from autopar.ir.layout.convert import moves
 from autopar.ir.layout.sizes import Hints, Size, evaluate, piece_length
 from autopar.ir.layout.spec import Factor, ShardingSpec
-from autopar.ir.pipeline import MICROBATCH, End, Place
+from autopar.ir.pipeline import MICROBATCH, Boundary, Place
 from autopar.ir.program import Program
 from autopar.job.comm.communicator import Comm
 from autopar.job.comm.pieces import piece, piece_shape
@@ -55,7 +55,7 @@ class Routing:
         cut = ((dim, outer, self._rows, inner), self.program.pipeline.microbatches, microbatch)
         return piece(whole, *cut).reshape(piece_shape(whole.shape, *cut)).contiguous()
 
-    def scatter(self, end: End, x: Tensor) -> Sequence[Tensor]:
+    def scatter(self, end: Boundary, x: Tensor) -> Sequence[Tensor]:
         """Each micro-batch's piece of the caller's rows, on the stages that read them."""
         place, stages = self.numbers(end.place or ()), {chunk % self._stages for chunk in end.chunks}
         rows = _rows_first(x, place, len(self._by_worker))[self._by_worker]
@@ -65,7 +65,7 @@ class Routing:
             [_rows_back(part, place) for part in rows.split(self._own_counts)] if self.program.stage in stages else ()
         )
 
-    def collect(self, end: End, pieces: list[Tensor]) -> Tensor:
+    def collect(self, end: Boundary, pieces: list[Tensor]) -> Tensor:
         """The caller's rows, from the pieces on the stage that makes them."""
         place, shape = self.numbers(end.place or ()), list(self.numbers(end.meta.shape))
         shape[place[0]], stages = 0, [end.chunks[0] % self._stages]
@@ -77,15 +77,15 @@ class Routing:
         rows = rows[self._back]
         return _rows_back(rows, place)
 
-    def whole(self, end: End, x: Tensor) -> Tensor:
+    def whole(self, end: Boundary, x: Tensor) -> Tensor:
         """The whole of a tensor that the caller passed."""
         return self._convert(end, x, end.spec, ShardingSpec.replicated(x.ndim))
 
-    def as_given(self, end: End, whole: Tensor) -> Tensor:
+    def as_given(self, end: Boundary, whole: Tensor) -> Tensor:
         """The caller's part of a whole result."""
         return self._convert(end, whole, ShardingSpec.replicated(whole.ndim), end.spec)
 
-    def _convert(self, end: End, x: Tensor, source: ShardingSpec, target: ShardingSpec) -> Tensor:
+    def _convert(self, end: Boundary, x: Tensor, source: ShardingSpec, target: ShardingSpec) -> Tensor:
         if source == target:
             return x
         specs = []

@@ -28,7 +28,7 @@ from autopar.state.parameters.gradients import accumulate_for_others, finish_all
 from autopar.state.parameters.precision import python_dtype
 
 
-class _Transfer(enum.IntFlag):
+class _WeightRequest(enum.IntFlag):
     """The detail of a turn for a weight."""
 
     GATHER = 0
@@ -73,16 +73,18 @@ class ShardServer:
 
     def gather(self, parameter: DTensor) -> Tensor:
         place = self._places[id(parameter)]
-        self.wait(TurnRequest(Need.WEIGHT, -place if autograd.in_backward() else place, self.number, _Transfer.GATHER))
+        self.wait(
+            TurnRequest(Need.WEIGHT, -place if autograd.in_backward() else place, self.number, _WeightRequest.GATHER)
+        )
         return self._lender.in_step.whole(parameter)
 
     def reduce(self, parameter: Any, gradient: Tensor) -> Tensor:
         """This rank's shard of the mean over ranks. Those whose turn it is not add zeros."""
-        transfer = _Transfer.REDUCE
+        transfer = _WeightRequest.REDUCE
         if parameter.grad is not None and parameter.grad.cell.on_use:
-            transfer |= _Transfer.AFTER_DEFERRED
+            transfer |= _WeightRequest.AFTER_DEFERRED
         if not autograd.backward_reaches_all_leaves():
-            transfer |= _Transfer.RETURNED
+            transfer |= _WeightRequest.RETURNED
         if not self.wait(TurnRequest(Need.WEIGHT, -self._places[id(parameter)], self.number, transfer)):
             self._require_stored(transfer)
         return self._mean(parameter, gradient, transfer)
@@ -107,7 +109,7 @@ class ShardServer:
                     buffer.data.copy_(self._comm.broadcast(buffer.clone(memory_format=torch.contiguous_format)))
             elif turn.need in (Need.EVALUATION, Need.CALL):
                 self.prepare()
-            elif turn.need == Need.WEIGHT and turn.detail == _Transfer.GATHER:
+            elif turn.need == Need.WEIGHT and turn.detail == _WeightRequest.GATHER:
                 self._lender.in_step.whole(self.parameters[abs(turn.place)], may_share=True)
             elif turn.need == Need.WEIGHT:
                 self._require_stored(turn.detail)
@@ -116,7 +118,7 @@ class ShardServer:
 
     @torch.no_grad()
     def _mean(self, parameter: Any, gradient: Tensor | None, transfer: int) -> Tensor:
-        if transfer & _Transfer.AFTER_DEFERRED:
+        if transfer & _WeightRequest.AFTER_DEFERRED:
             finish_all()
         dtype = self._context.options.reduce_dtype or parameter.dtype
         if gradient is None:
@@ -125,7 +127,7 @@ class ShardServer:
         return self._lender.in_step.shard(parameter, gradient.to(dtype).contiguous(), summands).div_(self._comm.size)
 
     def _require_stored(self, transfer: int) -> None:
-        if transfer & _Transfer.RETURNED:
+        if transfer & _WeightRequest.RETURNED:
             error = RankMismatchError("Under torch.autograd.grad, every rank's loss must use the same parameters.")
             raise agreement.fail(self._comm, error)
 

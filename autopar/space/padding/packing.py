@@ -20,7 +20,7 @@ from autopar.ops.kernels.packing import pack, unpack
 from autopar.ops.kernels.scans import SCANS
 from autopar.ops.rules.letters import aten, parameters
 from autopar.passes.attention import settings_of
-from autopar.passes.editor import Place, value
+from autopar.passes.editor import InsertionPoint, value
 from autopar.space.nodes import Op, Value, replace
 from autopar.space.padding.regions import SHAPES, PaddedAxis
 from autopar.space.padding.tokens import PackableCall, TokenFlow, Tokens, find_marks
@@ -97,13 +97,13 @@ class _Packer:
         for table in (joint.gradients, joint.updates):
             table.update({key: self._padded(flow.nodes.values[node]) for key, node in table.items()})
 
-    def _after(self, node: fx.Node) -> Place:
+    def _after(self, node: fx.Node) -> InsertionPoint:
         if node.op == "placeholder" and not node.meta.get("backward"):
-            return Place(self._first_call)
+            return InsertionPoint(self._first_call)
         anchor = node.next
         while anchor.op == "placeholder" and anchor.meta.get("backward") == node.meta.get("backward"):
             anchor = anchor.next
-        return Place(anchor, like=None if node.op == "placeholder" else node)
+        return InsertionPoint(anchor, like=None if node.op == "placeholder" else node)
 
     def _is_packed(self, each: Value) -> bool:
         return each.op in self._flow.packed and self._flow.may_be_packed(each)
@@ -143,7 +143,7 @@ class _Packer:
         _set_shape(node)
 
     def _pack_first_position(self, op: Op, call: PackableCall) -> None:
-        node, place, (tokens,) = op.node, Place(op.node), call.operands
+        node, place, (tokens,) = op.node, InsertionPoint(op.node), call.operands
         length = (op.operands[0] if tokens else op.result).meta.shape[1]
         if tokens is None:
             first = place.view(self._padded(op.operands[0]), (self._flow.rows, 1, *op.result.meta.shape[2:]))
@@ -163,7 +163,7 @@ class _Packer:
 
     def _join_scan(self, op: Op) -> None:
         """Each row is a document."""
-        node, length, place = op.node, op.operands[0].meta.shape[1], Place(op.node)
+        node, length, place = op.node, op.operands[0].meta.shape[1], InsertionPoint(op.node)
         _, position, first = self._slots(length)
         named = dict(zip(parameters(node.target), node.args, strict=False)) | {"joins_rows": True}
         if "decay" in named:
@@ -179,7 +179,7 @@ class _Packer:
         """Each row's own. Its hidden tokens and the fillers come last, so that kernels see where to stop."""
         if (key := (given, length, hidden)) not in self._made:
             place, (shift, position, first) = (
-                self._places[given] if given else Place(self._first_call),
+                self._places[given] if given else InsertionPoint(self._first_call),
                 self._slots(length),
             )
             meta = value(first)
@@ -218,7 +218,7 @@ class _Packer:
             self._made[each] = self._moved(self._places[each], each.node, tokens, unpack, fill)
         return self._made.get(each, each.node)
 
-    def _moved(self, place: Place, node: fx.Node, tokens: Tokens, target: Any, fill: Any) -> fx.Node:
+    def _moved(self, place: InsertionPoint, node: fx.Node, tokens: Tokens, target: Any, fill: Any) -> fx.Node:
         """Pack or unpack a tensor that has its rows and positions anywhere."""
         assert tokens.positions is not None
         length, shape, dtype = tokens.positions.size, value(node).shape, value(node).dtype
@@ -251,7 +251,7 @@ def _factored(shape: Shape, tokens: Tokens, length: Size, rows: Size) -> list[tu
     return parts
 
 
-def _permuted(place: Place, node: fx.Node, order: list[int]) -> fx.Node:
+def _permuted(place: InsertionPoint, node: fx.Node, order: list[int]) -> fx.Node:
     if order == sorted(order):
         return node
     meta = TensorMeta(tuple(value(node).shape[dim] for dim in order), value(node).dtype)

@@ -26,7 +26,7 @@ _USABLE_SHARE = 0.8
 _logger = logging.getLogger("autopar")
 
 
-class _Saving(Future[None]):
+class _PendingSave(Future[None]):
     """Remembers whether anyone has been told how it ended."""
 
     is_reported = False
@@ -55,12 +55,12 @@ class _Saving(Future[None]):
             raise error
 
 
-_latest: list[_Saving] = []
+_latest: list[_PendingSave] = []
 os.register_at_fork(after_in_child=_latest.clear)
 
 
 def start(write: Callable[[], None]) -> Future[None]:
-    _latest[:] = [_Saving(write)]
+    _latest[:] = [_PendingSave(write)]
     return _latest[0]
 
 

@@ -53,7 +53,7 @@ _READS_MEMORY = {
 
 
 @dataclass
-class _Rows:
+class _RowBlock:
     number: int
     """The same on every rank."""
     shape: tuple[int, ...]
@@ -104,7 +104,7 @@ class Parking(TorchDispatchMode):
     def __init__(self, mesh: DeviceMesh) -> None:
         super().__init__()
         self._mesh, self._comm = mesh, Comm.of(mesh)
-        self._rows: weakref.WeakKeyDictionary[UntypedStorage, _Rows] = weakref.WeakKeyDictionary()
+        self._rows: weakref.WeakKeyDictionary[UntypedStorage, _RowBlock] = weakref.WeakKeyDictionary()
         self._open: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
         self._made_here: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
         self._numbers = itertools.count()
@@ -259,7 +259,7 @@ class Parking(TorchDispatchMode):
             if low < high:
                 own[low - before : high - before] = block[low - first : high - first]
 
-    def _copy(self, target: Tensor, rows: _Rows, source: Tensor) -> Any:
+    def _copy(self, target: Tensor, rows: _RowBlock, source: Tensor) -> Any:
         if not _is_plain(source) or not target.is_contiguous() or target.dtype != rows.dtype:
             return NotImplemented
         own, before = rows.within(target)
@@ -271,7 +271,7 @@ class Parking(TorchDispatchMode):
             return NotImplemented
         return target
 
-    def _duplicate(self, tensor: Tensor, rows: _Rows, kwargs: dict[str, Any]) -> Any:
+    def _duplicate(self, tensor: Tensor, rows: _RowBlock, kwargs: dict[str, Any]) -> Any:
         if kwargs.get("memory_format") not in (None, torch.preserve_format, torch.contiguous_format):
             return NotImplemented
         device = kwargs.get("device") or tensor.device
@@ -282,17 +282,19 @@ class Parking(TorchDispatchMode):
             self._rows[copy.untyped_storage().resize_(0)] = same_rows
         return copy
 
-    def _parked(self, tensor: Any) -> _Rows | None:
+    def _parked(self, tensor: Any) -> _RowBlock | None:
         rows = self._rows.get(tensor.untyped_storage())
         return rows if rows and not rows.is_open else None
 
-    def _is_whole(self, tensor: Tensor, rows: _Rows) -> bool:
+    def _is_whole(self, tensor: Tensor, rows: _RowBlock) -> bool:
         return tuple(tensor.shape) == rows.shape and tensor.dtype == rows.dtype and _covers(tensor, rows.whole_bytes)
 
-    def _note(self, tensor: Tensor) -> _Rows:
+    def _note(self, tensor: Tensor) -> _RowBlock:
         dim, row = row_layout(tensor.ndim, self._mesh).dims[0], tensor.numel() // len(tensor)
         _, first, count = pieces(dim, len(tensor), tuple(self._comm.shape), tuple(self._comm.coordinate))[0]
-        rows = _Rows(next(self._numbers), tuple(tensor.shape), tensor.dtype, first * row, (first + count) * row, None)
+        rows = _RowBlock(
+            next(self._numbers), tuple(tensor.shape), tensor.dtype, first * row, (first + count) * row, None
+        )
         self._rows[tensor.untyped_storage()] = rows
         return rows
 

@@ -55,7 +55,7 @@ _CLAMPED = ("clamp", _CHOICES, "last")
 _WEIGHTED_TABLE = ("sum", ("mul", _RESULTS, ("unsqueeze", "weights", -1)), 1)
 
 
-class _Routing(NamedTuple):
+class _RoutedRows(NamedTuple):
     rows: Any
     """The pattern of the first product's rows."""
     ids: Any
@@ -64,12 +64,12 @@ class _Routing(NamedTuple):
     """That of each way to multiply, and whether its matrices are transposed."""
 
 
-_SORTED = _Routing(
+_SORTED = _RoutedRows(
     ("getitem", "x", ("floordiv", "order", "choices")),
     ("item", "sorting", 0),
     (((_GROUPED, "of", ("transpose", "matrix", -2, -1), _ENDS), False), ((_GROUPED, "of", "matrix", _ENDS), True)),
 )
-_COPIED = _Routing(
+_COPIED = _RoutedRows(
     ("repeat_interleave", "x", "choices", 0),
     _CHOICES,
     (
@@ -77,7 +77,7 @@ _COPIED = _Routing(
         (("squeeze", ("bmm", ("unsqueeze", "of", 1), _MATRIX), 1), True),
     ),
 )
-_LOOPED = _Routing(
+_LOOPED = _RoutedRows(
     ("getitem", "x", "tokens"),
     "ids",
     ((("linear", "of", _MATRIX), False), (("linear", "of", _MATRIX, _BIAS), False), (("matmul", "of", _MATRIX), True)),
@@ -217,7 +217,7 @@ def _read_loop(tape: CallTape, most: int, result: fx.Node) -> _Reading | None:
     return first._replace(after=after) if start and fits and not first.after else None
 
 
-def _read_rows(tape: CallTape, rows: fx.Node, routing: _Routing, known: Bindings) -> _Reading | None:
+def _read_rows(tape: CallTape, rows: fx.Node, routing: _RoutedRows, known: Bindings) -> _Reading | None:
     """From the experts' results back to the tokens."""
     product = partial(_product, tape, routing, known)
     second, after = _from_start(tape, rows, product, routing.ids, known)
@@ -229,7 +229,7 @@ def _read_rows(tape: CallTape, rows: fx.Node, routing: _Routing, known: Bindings
     return _Reading((*operands, first.get("bias"), second.get("bias")), first["transposed"], gate, after)
 
 
-def _product(tape: CallTape, routing: _Routing, known: Bindings, node: fx.Node) -> Bindings | None:
+def _product(tape: CallTape, routing: _RoutedRows, known: Bindings, node: fx.Node) -> Bindings | None:
     for pattern, transposed in routing.products:
         if found := match(("add", pattern, _BIAS), node, **known) or match(pattern, node, **known):
             found = match(routing.ids, found["ids"], **found) if "ids" in found else found

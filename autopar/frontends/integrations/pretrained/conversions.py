@@ -35,7 +35,7 @@ def converted(converter: Any, name: str, ingredients: list[Ingredient], model: A
         ((target, whole),) = made.items()
         if (source := _rearranged(converter, ingredients, tuple(whole.shape))) and source.shape == whole.shape:
             return {target: source}
-    return {target: _Whole(tuple(whole.shape), whole.dtype, target, convert) for target, whole in made.items()}
+    return {target: _ConvertedWhole(tuple(whole.shape), whole.dtype, target, convert) for target, whole in made.items()}
 
 
 def _convert(
@@ -69,7 +69,7 @@ def _rearranged(converter: Any, ingredients: list[Ingredient], shape: tuple[int,
 
 
 @dataclass(frozen=True)
-class _Whole:
+class _ConvertedWhole:
     shape: tuple[int, ...]
     dtype: torch.dtype
     name: str

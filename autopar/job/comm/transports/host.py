@@ -22,7 +22,7 @@ import torch.distributed as dist
 from autopar.base.allocation import shared_cores
 from autopar.base.compat.distributed import default_timeout_s
 from autopar.base.errors import AutoparError, RankMismatchError
-from autopar.job.comm.transports.links import GlooLink, Link, LostRankError, SharedLink
+from autopar.job.comm.transports.links import GlooLink, LostRankError, PeerLink, SharedLink
 from autopar.job.comm.transports.mail import GlooMail, Mail, SharedMail
 from autopar.job.comm.transports.notes import ControlPlane
 from autopar.job.comm.transports.watch import Watchdog
@@ -38,7 +38,7 @@ _SPIN_S = 500e-6
 _HELLO = struct.Struct("qq")
 
 
-class _End(NamedTuple):
+class _SharedHandles(NamedTuple):
     """What a rank shares with another of its host."""
 
     connection: socket.socket
@@ -67,7 +67,7 @@ class Host:
         self.watch = Watchdog(store, ranks, self._close)
         if len(ranks) > 1:
             self._connect_gloo(store, is_lazy)
-        self.links: dict[int, Link] = dict(self._gloo)
+        self.links: dict[int, PeerLink] = dict(self._gloo)
         self._control = ControlPlane(self.links, self.index, range(len(ranks)))
         records = self.gather([host_identity(), secrets.randbits(63), secrets.randbits(63), share_memory])
         numbers = {identity: number for number, identity in enumerate(dict.fromkeys(row[0] for row in records))}
@@ -140,7 +140,7 @@ class Host:
     def _connect_shared(self, addresses: list[int], passwords: list[int]) -> None:
         """Each rank calls the earlier ranks of its host and hands them memory that has no name in any file system."""
         local = [peer for peer, host in enumerate(self.hosts) if host == self.hosts[self.index]]
-        ends: dict[int, _End] = {}
+        ends: dict[int, _SharedHandles] = {}
         listener = None
         with ExitStack() as stack:
             with suppress(OSError):
@@ -168,7 +168,7 @@ class Host:
         self._control = ControlPlane(self.links, self.index, [firsts[host] for host in self.hosts])
         self.extremes(())  # The leaders connect.
 
-    def _call(self, address: int, hello: bytes) -> _End:
+    def _call(self, address: int, hello: bytes) -> _SharedHandles:
         connection = socket.socket(socket.AF_UNIX)
         connection.settimeout(5)
         connection.connect(_socket_name(address))
@@ -177,9 +177,9 @@ class Host:
         with open(os.memfd_create("autopar"), "r+b") as file, theirs[0], theirs[1]:
             file.truncate(SharedLink.SLOTS * self.chunk_bytes)
             socket.send_fds(connection, [hello], [each.fileno() for each in (file, *theirs)])
-            return _End(connection, mmap.mmap(file.fileno(), 0), ours)
+            return _SharedHandles(connection, mmap.mmap(file.fileno(), 0), ours)
 
-    def _answer(self, listener: socket.socket, password: int) -> dict[int, _End]:
+    def _answer(self, listener: socket.socket, password: int) -> dict[int, _SharedHandles]:
         connection = listener.accept()[0]
         connection.setblocking(False)
         hello, descriptors, _, _ = socket.recv_fds(connection, _HELLO.size, 5)
@@ -189,7 +189,7 @@ class Host:
             return {}
         connection.setblocking(True)
         with files[0]:
-            return {_HELLO.unpack(hello)[0]: _End(connection, mmap.mmap(files[0].fileno(), 0), files[1:])}
+            return {_HELLO.unpack(hello)[0]: _SharedHandles(connection, mmap.mmap(files[0].fileno(), 0), files[1:])}
 
 
 def _socket_name(address: int) -> str:

@@ -33,7 +33,7 @@ open_ends: weakref.WeakSet[Any] = weakref.WeakSet()
 """Sockets and pipes that a forked child closes."""
 
 
-class Link(Protocol):
+class PeerLink(Protocol):
     def post(self, blocks: Sequence[Tensor], expected: Sequence[Tensor], wire: torch.dtype) -> None:
         """Send ``blocks``. The other end sends tensors shaped like ``expected``."""
 

@@ -12,7 +12,7 @@ from array import array
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from autopar.job.comm.transports.links import Link, out_of_step
+from autopar.job.comm.transports.links import PeerLink, out_of_step
 
 _OUT_OF_STEP = b"!"
 """Otherwise a note starts with a letter for its kind."""
@@ -21,7 +21,7 @@ _OUT_OF_STEP = b"!"
 class ControlPlane:
     """``leaders`` has the leader of each rank. All ranks make the same calls."""
 
-    def __init__(self, links: Mapping[int, Link], index: int, leaders: Sequence[int]) -> None:
+    def __init__(self, links: Mapping[int, PeerLink], index: int, leaders: Sequence[int]) -> None:
         self._links, self._index, self._count, self._leader = links, index, len(leaders), leaders[index]
         self._followers = [rank for rank, leader in enumerate(leaders) if leader == index != rank]
         ring = sorted(set(leaders))

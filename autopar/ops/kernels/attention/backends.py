@@ -33,7 +33,7 @@ def is_as_written(kernels: int) -> bool:
     return kernels >= AS_WRITTEN
 
 
-class Problem(NamedTuple):
+class AttentionInputs(NamedTuple):
     query: Tensor
     key: Tensor
     value: Tensor
@@ -53,9 +53,9 @@ Gradients = tuple[Tensor, Tensor, Tensor, Tensor | None]
 
 
 class Backend(NamedTuple):
-    forward: Callable[[Problem], tuple[Any, ...]]
+    forward: Callable[[AttentionInputs], tuple[Any, ...]]
     """Returns the output, the logsumexp, and whatever records the random draws."""
-    backward: Callable[[Problem, Tensor, Tensor, Tensor], Gradients]
+    backward: Callable[[AttentionInputs, Tensor, Tensor, Tensor], Gradients]
 
 
 def empty_output(query: Tensor, value: Tensor) -> Tensor:
@@ -71,20 +71,22 @@ def empty_gradient(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return x.new_empty((batch, length, heads, width), dtype=dtype).transpose(1, 2)
 
 
-def _draws(forward: Callable[[Problem], tuple[Any, ...]], p: Problem, unused: tuple[Any, ...]) -> tuple[Any, ...]:
+def _draws(
+    forward: Callable[[AttentionInputs], tuple[Any, ...]], p: AttentionInputs, unused: tuple[Any, ...]
+) -> tuple[Any, ...]:
     """A kernel's record of the generator state. It does not depend on sizes, so one head is enough to get it."""
     if not p.dropout:
         return unused
     return forward(p._replace(query=p.query[:1, :1], key=p.key[:1, :1], value=p.value[:1, :1], bias=None))[2:]
 
 
-def _cpu_forward(p: Problem) -> tuple[Any, ...]:
+def _cpu_forward(p: AttentionInputs) -> tuple[Any, ...]:
     return aten._scaled_dot_product_flash_attention_for_cpu.default(
         p.query, p.key, p.value, 0.0, p.causal, attn_mask=p.bias, scale=p.scale
     )
 
 
-def _cpu_backward(p: Problem, grad: Tensor, out: Tensor, lse: Tensor) -> Gradients:
+def _cpu_backward(p: AttentionInputs, grad: Tensor, out: Tensor, lse: Tensor) -> Gradients:
     if p.bias_gradient:
         return _plain_backward(p, grad, out, lse)
     d_query, d_key, d_value = aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
@@ -93,14 +95,14 @@ def _cpu_backward(p: Problem, grad: Tensor, out: Tensor, lse: Tensor) -> Gradien
     return d_query, d_key, d_value, None
 
 
-def _flash_forward(p: Problem) -> tuple[Any, ...]:
+def _flash_forward(p: AttentionInputs) -> tuple[Any, ...]:
     results = aten._scaled_dot_product_flash_attention.default(
         p.query, p.key, p.value, p.dropout, p.causal, scale=p.scale
     )
     return results[0], results[1], results[6], results[7]
 
 
-def _flash_backward(p: Problem, grad: Tensor, out: Tensor, lse: Tensor) -> Gradients:
+def _flash_backward(p: AttentionInputs, grad: Tensor, out: Tensor, lse: Tensor) -> Gradients:
     unused = (grad.new_empty(2, dtype=torch.uint64), grad.new_empty((), dtype=torch.uint64))
     d_query, d_key, d_value = aten._scaled_dot_product_flash_attention_backward.default(
         grad, p.query, p.key, p.value, out, lse.contiguous(), None, None, p.query.shape[2], p.key.shape[2],
@@ -109,14 +111,14 @@ def _flash_backward(p: Problem, grad: Tensor, out: Tensor, lse: Tensor) -> Gradi
     return d_query, d_key, d_value, None
 
 
-def _cudnn_forward(p: Problem) -> tuple[Any, ...]:
+def _cudnn_forward(p: AttentionInputs) -> tuple[Any, ...]:
     results = aten._scaled_dot_product_cudnn_attention.default(
         p.query, p.key, p.value, p.bias, True, p.dropout, p.causal, False, scale=p.scale
     )
     return results[0], results[1].reshape(p.query.shape[:3]), results[6], results[7]
 
 
-def _cudnn_backward(p: Problem, grad: Tensor, out: Tensor, lse: Tensor) -> Gradients:
+def _cudnn_backward(p: AttentionInputs, grad: Tensor, out: Tensor, lse: Tensor) -> Gradients:
     unused = (grad.new_empty((), dtype=torch.int64),) * 2
     d_query, d_key, d_value = aten._scaled_dot_product_cudnn_attention_backward.default(
         grad, p.query, p.key, p.value, out, lse.contiguous().unsqueeze(-1), *_draws(_cudnn_forward, p, unused),
@@ -125,7 +127,7 @@ def _cudnn_backward(p: Problem, grad: Tensor, out: Tensor, lse: Tensor) -> Gradi
     return d_query, d_key, d_value, None
 
 
-def _aligned_bias(p: Problem) -> Tensor | None:
+def _aligned_bias(p: AttentionInputs) -> Tensor | None:
     """The memory-efficient kernel wants a bias of full shape whose rows start at multiples of 16 elements."""
     if p.bias is None:
         return None
@@ -134,7 +136,7 @@ def _aligned_bias(p: Problem) -> Tensor | None:
     return bias.expand(*p.query.shape[:3], keys)
 
 
-def _efficient_forward(p: Problem) -> tuple[Any, ...]:
+def _efficient_forward(p: AttentionInputs) -> tuple[Any, ...]:
     if is_rocm():  # Its kernel pads the logsumexp in another way.
         return _plain_forward(p)
     out, lse, *draws = aten._scaled_dot_product_efficient_attention.default(
@@ -143,7 +145,7 @@ def _efficient_forward(p: Problem) -> tuple[Any, ...]:
     return out, lse[..., : p.query.shape[2]].contiguous(), *draws
 
 
-def _efficient_backward(p: Problem, grad: Tensor, out: Tensor, lse: Tensor) -> Gradients:
+def _efficient_backward(p: AttentionInputs, grad: Tensor, out: Tensor, lse: Tensor) -> Gradients:
     if is_rocm():
         return _plain_backward(p, grad, out, lse)
     unused = (torch.empty((), dtype=torch.int64, device="cpu"),) * 2
@@ -156,7 +158,7 @@ def _efficient_backward(p: Problem, grad: Tensor, out: Tensor, lse: Tensor) -> G
     return d_query, d_key, d_value, d_bias.sum_to_size(p.bias.shape) if p.bias is not None and p.bias_gradient else None
 
 
-def _query_blocks(p: Problem) -> Iterator[slice]:
+def _query_blocks(p: AttentionInputs) -> Iterator[slice]:
     """Ranges of queries whose scores are small, so that the full matrix never exists."""
     batch, heads, queries, _ = p.query.shape
     if is_traced(p.query):
@@ -172,12 +174,12 @@ def _rows_of(bias: Tensor, rows: slice) -> Tensor:
     return bias if bias.shape[2] == 1 else bias[:, :, rows]
 
 
-def _scores(p: Problem, query: Tensor, key: Tensor, rows: slice) -> Tensor:
+def _scores(p: AttentionInputs, query: Tensor, key: Tensor, rows: slice) -> Tensor:
     scores = (query[:, :, rows] * p.scale) @ key.mT
     return scores.div_(p.cap).tanh_().mul_(p.cap) if p.cap else scores
 
 
-def _probabilities(p: Problem, scores: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
+def _probabilities(p: AttentionInputs, scores: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
     """The softmax, written over the scores, and its logsumexp."""
     if p.bias is not None:
         scores += _rows_of(p.bias, rows)
@@ -193,7 +195,7 @@ def _probabilities(p: Problem, scores: Tensor, rows: slice) -> tuple[Tensor, Ten
     return scores.div_(total), total.log() + peak
 
 
-def _dropped(p: Problem, probabilities: Tensor) -> Tensor:
+def _dropped(p: AttentionInputs, probabilities: Tensor) -> Tensor:
     if not p.dropout:
         return probabilities
     return scale_kept(probabilities, keep_mask(probabilities, p.dropout), 1 / (1 - p.dropout) if p.dropout < 1 else 0.0)
@@ -203,7 +205,7 @@ def _widened(*tensors: Tensor) -> list[Tensor]:
     return [tensor.to(wide(tensor.dtype)).contiguous() for tensor in tensors]
 
 
-def _plain_forward(p: Problem) -> tuple[Any, ...]:
+def _plain_forward(p: AttentionInputs) -> tuple[Any, ...]:
     query, key, value = _widened(p.query, p.key, p.value)
     out, lse = empty_output(p.query, p.value), query.new_empty(query.shape[:3])
     for rows in _query_blocks(p):
@@ -212,7 +214,7 @@ def _plain_forward(p: Problem) -> tuple[Any, ...]:
     return out, lse
 
 
-def _plain_backward(p: Problem, grad: Tensor, out: Tensor, lse: Tensor) -> Gradients:
+def _plain_backward(p: AttentionInputs, grad: Tensor, out: Tensor, lse: Tensor) -> Gradients:
     query, key, value, grad = _widened(p.query, p.key, p.value, grad)
     groups = query.shape[1] // key.shape[1]
     if groups > 1:

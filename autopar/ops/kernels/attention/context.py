@@ -13,7 +13,7 @@ from torch import Tensor
 
 from autopar.job.comm.communicator import Comm
 from autopar.ops.kernels.attention import dense, local
-from autopar.ops.kernels.attention.backends import Gradients, Problem, empty_gradient
+from autopar.ops.kernels.attention.backends import AttentionInputs, Gradients, empty_gradient
 from autopar.ops.kernels.attention.local import AttentionSettings
 from autopar.ops.kernels.attention.patterns import BLIND_LSE, Pattern
 from autopar.ops.kernels.attention.ring import Ring, Runs, held_runs, needed_shifts
@@ -42,8 +42,8 @@ def _within(runs: Runs) -> Iterator[tuple[range, int]]:
 
 
 def _blocks(
-    p: Problem, pattern: Pattern, queries: Runs, keys: Runs
-) -> Iterator[tuple[tuple[slice, ...], tuple[slice, ...], Problem, Pattern]]:
+    p: AttentionInputs, pattern: Pattern, queries: Runs, keys: Runs
+) -> Iterator[tuple[tuple[slice, ...], tuple[slice, ...], AttentionInputs, Pattern]]:
     """Indices of the queries and keys that see each other, with their problem and its pattern."""
     if p.dropout:  # Only the plain kernel can replay the draws of several calls.
         p = p._replace(kernels=dense.ONLY_PLAIN)
@@ -84,7 +84,7 @@ class _SharedCall:
             return [(self.ring.scatter_sums if is_back else self.ring.gather)(x, borders, unit) for x in tensors]
         return self.ring.swap_halves(list(tensors), borders, is_back) if self.sharing.is_balanced else list(tensors)
 
-    def rounds(self, query: Tensor, key: Tensor, value: Tensor) -> Iterator[tuple[Problem, Iterator[Any]]]:
+    def rounds(self, query: Tensor, key: Tensor, value: Tensor) -> Iterator[tuple[AttentionInputs, Iterator[Any]]]:
         """The blocks of each round. The next round's keys travel meanwhile."""
         pair = self.spread_keys(key, value)
         for shift, following in zip(self.shifts, [*self.shifts[1:], self.shifts[-1]], strict=True):

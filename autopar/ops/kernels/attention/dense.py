@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from autopar.base.compat.operators import attention_backend
 from autopar.ops.kernels.attention import backends
-from autopar.ops.kernels.attention.backends import AS_WRITTEN, EXACT_WHEN_BLIND, Backend, Gradients, Problem
+from autopar.ops.kernels.attention.backends import AS_WRITTEN, EXACT_WHEN_BLIND, AttentionInputs, Backend, Gradients
 from autopar.ops.kernels.library import may_read
 
 _SWITCHES = {
@@ -58,7 +58,7 @@ def _bias(mask: Tensor | None, query: Tensor, key: Tensor) -> Tensor | None:
     return mask.to(dtype).expand(-1, -1, -1, key.shape[2]).contiguous()
 
 
-def _allowed_kernels(p: Problem) -> int:
+def _allowed_kernels(p: AttentionInputs) -> int:
     if p.kernels < EXACT_WHEN_BLIND:
         return p.kernels
     bias = p.bias if p.bias is not None and p.bias.is_floating_point() and p.bias.numel() else None
@@ -66,7 +66,7 @@ def _allowed_kernels(p: Problem) -> int:
     return ONLY_PLAIN | p.kernels & AS_WRITTEN if may_be_blind else p.kernels & ~AS_WRITTEN
 
 
-def _pick(p: Problem) -> Backend:
+def _pick(p: AttentionInputs) -> Backend:
     if p.cap or p.kernels & ~AS_WRITTEN == ONLY_PLAIN:
         return backends.PLAIN
     is_current = p.kernels < 0 or p.kernels == enabled_kernels()
@@ -77,7 +77,7 @@ def _pick(p: Problem) -> Backend:
             return backends.PLAIN
 
 
-def _torchs_choice(p: Problem) -> Backend:
+def _torchs_choice(p: AttentionInputs) -> Backend:
     grouped = p.query.shape[1] != p.key.shape[1]
     if not p.query.is_cuda:
         choice = attention_backend(p.query, p.key, p.value, p.bias, p.dropout, p.causal, enable_gqa=grouped)
@@ -90,7 +90,7 @@ def _torchs_choice(p: Problem) -> Backend:
     return backends.EFFICIENT if p.bias_gradient and backend is backends.CUDNN else backend
 
 
-def _prepare(given: Problem) -> tuple[Backend, Problem]:
+def _prepare(given: AttentionInputs) -> tuple[Backend, AttentionInputs]:
     bias = _bias(given.bias, given.query, given.key)
     # CUDA's kernels want one dtype for the bias and the rest.
     dtype = bias.dtype if bias is not None and bias.is_cuda else given.query.dtype
@@ -117,14 +117,14 @@ def _trimmed(x: Tensor, like: Tensor) -> Tensor:
     return (x if x.shape[-1] == like.shape[-1] else x[..., : like.shape[-1]].contiguous()).to(like.dtype)
 
 
-def forward(p: Problem) -> tuple[Tensor, Tensor]:
+def forward(p: AttentionInputs) -> tuple[Tensor, Tensor]:
     """The problem's bias may also be a Boolean mask."""
     backend, prepared = _prepare(p)
     out, lse = backend.forward(prepared)[:2]
     return _trimmed(out, p.value), lse
 
 
-def backward(p: Problem, grad: Tensor, out: Tensor, lse: Tensor) -> Gradients:
+def backward(p: AttentionInputs, grad: Tensor, out: Tensor, lse: Tensor) -> Gradients:
     backend, prepared = _prepare(p)
     grad, out = (_dense_rows(x.to(prepared.query.dtype)) for x in (grad, out))
     d_query, d_key, d_value, d_bias = backend.backward(prepared, grad, out, lse)

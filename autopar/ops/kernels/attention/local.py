@@ -8,13 +8,13 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from autopar.ops.kernels.attention import dense, tiles
-from autopar.ops.kernels.attention.backends import Gradients, Problem
+from autopar.ops.kernels.attention.backends import AttentionInputs, Gradients
 from autopar.ops.kernels.attention.patterns import BLIND_LSE, Pattern
 from autopar.ops.kernels.library import may_read, triton_kernels
 
 
 class AttentionSettings(NamedTuple):
-    """The operators' arguments after their tensors: those of a ``Problem``, then those of a ``Pattern``.
+    """The operators' arguments after their tensors: those of a ``AttentionInputs``, then those of a ``Pattern``.
 
     Rules and passes hold descriptions of tensors in it. A call with a mask has no pattern, and is not causal.
     """
@@ -43,11 +43,11 @@ class AttentionSettings(NamedTuple):
     def pattern(self) -> Pattern:
         return Pattern(self.low, 0 if self.causal else self.high, self.query_groups, self.key_groups, self.hidden)
 
-    def problem(self, query: Tensor, key: Tensor, value: Tensor) -> Problem:
-        return Problem(query, key, value, *self[:7])
+    def problem(self, query: Tensor, key: Tensor, value: Tensor) -> AttentionInputs:
+        return AttentionInputs(query, key, value, *self[:7])
 
 
-def _triton(p: Problem, pattern: Pattern, may_drop: bool = False) -> Any:
+def _triton(p: AttentionInputs, pattern: Pattern, may_drop: bool = False) -> Any:
     """The module that launches our own CUDA kernels, if they can run the problem and torch's cannot."""
     if p.dropout and not (may_drop and p.dropout < 1):
         return None
@@ -66,7 +66,7 @@ def _is_averaged(pattern: Pattern, lse: Tensor) -> bool:
     return pattern.hidden is not None and bool((lse <= max(pattern.hidden, BLIND_LSE) / 2).any())
 
 
-def forward(p: Problem, pattern: Pattern, is_joined: bool = False) -> tuple[Tensor, Tensor]:
+def forward(p: AttentionInputs, pattern: Pattern, is_joined: bool = False) -> tuple[Tensor, Tensor]:
     if kernels := _triton(p, pattern, is_joined):
         out, lse = kernels.forward(p, pattern)
         if not _is_averaged(pattern, lse):
@@ -77,7 +77,7 @@ def forward(p: Problem, pattern: Pattern, is_joined: bool = False) -> tuple[Tens
 
 
 def backward(
-    p: Problem, pattern: Pattern, grad: Tensor, out: Tensor, lse: Tensor, is_joined: bool = False
+    p: AttentionInputs, pattern: Pattern, grad: Tensor, out: Tensor, lse: Tensor, is_joined: bool = False
 ) -> Gradients:
     if (kernels := _triton(p, pattern, is_joined)) and not _is_averaged(pattern, lse):
         return kernels.backward(p, pattern, grad, out, lse)

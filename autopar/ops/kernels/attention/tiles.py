@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from autopar.ops.kernels.attention import dense
-from autopar.ops.kernels.attention.backends import Gradients, Problem, empty_gradient, empty_output
+from autopar.ops.kernels.attention.backends import AttentionInputs, Gradients, empty_gradient, empty_output
 from autopar.ops.kernels.attention.patterns import BLIND_LSE, Pattern
 from autopar.ops.kernels.library import may_read, wide
 
@@ -69,7 +69,7 @@ def _with_blind(tiles: list[Tile], whole: Tile, step: int) -> Iterator[Tile]:
             reached = tile.queries.stop
 
 
-def tiles_of(p: Problem, pattern: Pattern) -> list[Tile]:
+def tiles_of(p: AttentionInputs, pattern: Pattern) -> list[Tile]:
     device = "cuda" if p.query.is_cuda else "cpu"
     step, query_groups, key_groups = _QUERIES_AT_ONCE[device], pattern.query_groups, pattern.key_groups
     whole = Tile(_ALL, range(p.query.shape[2]), range(p.key.shape[2]), key_groups is not None)
@@ -92,7 +92,7 @@ def _of(x: Tensor, rows: slice, span: range) -> Tensor:
     return x[rows, :, span.start : span.stop]
 
 
-def _problems(p: Problem, pattern: Pattern) -> Iterator[tuple[Tile, Problem, Tensor | None]]:
+def _problems(p: AttentionInputs, pattern: Pattern) -> Iterator[tuple[Tile, AttentionInputs, Tensor | None]]:
     """Each tile's problem, and which of its queries see no key."""
     tiles = tiles_of(p, pattern)
     if p.dropout and len(tiles) > 1:  # Only the plain kernel can replay the draws of several calls.
@@ -109,10 +109,10 @@ def _problems(p: Problem, pattern: Pattern) -> Iterator[tuple[Tile, Problem, Ten
             elif is_mixed or own.trimmed(range(len(queries)), range(len(keys)))[0] != range(len(queries)):
                 blind = ~mask.any(-1)
         tensors = _of(p.query, rows, queries), _of(p.key, rows, keys), _of(p.value, rows, keys)
-        yield tile, Problem._make([*tensors, mask, p.dropout, mask is None and own.high == 0, *p[6:]]), blind
+        yield tile, AttentionInputs._make([*tensors, mask, p.dropout, mask is None and own.high == 0, *p[6:]]), blind
 
 
-def forward(p: Problem, pattern: Pattern) -> tuple[Tensor, Tensor]:
+def forward(p: AttentionInputs, pattern: Pattern) -> tuple[Tensor, Tensor]:
     out = empty_output(p.query, p.value).zero_()
     lse = p.query.new_full(p.query.shape[:3], BLIND_LSE, dtype=wide(p.query.dtype))
     for (rows, queries, _, _), problem, blind in _problems(p, pattern):
@@ -122,7 +122,7 @@ def forward(p: Problem, pattern: Pattern) -> tuple[Tensor, Tensor]:
     return out, lse
 
 
-def backward(p: Problem, pattern: Pattern, grad: Tensor, out: Tensor, lse: Tensor) -> Gradients:
+def backward(p: AttentionInputs, pattern: Pattern, grad: Tensor, out: Tensor, lse: Tensor) -> Gradients:
     d_query = empty_gradient(p.query).zero_()
     d_key, d_value = (empty_gradient(x, wide(x.dtype)).zero_() for x in (p.key, p.value))
     for (rows, queries, keys, _), problem, blind in _problems(p, pattern):

@@ -10,7 +10,7 @@ from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
 from autopar.ops.kernels.attention import triton_blocks as kernels
-from autopar.ops.kernels.attention.backends import Gradients, Problem, empty_gradient, empty_output
+from autopar.ops.kernels.attention.backends import AttentionInputs, Gradients, empty_gradient, empty_output
 from autopar.ops.kernels.attention.patterns import Pattern
 
 _FEWEST_PROGRAMS = 1024
@@ -55,11 +55,11 @@ def _unit_stride(x: Tensor) -> Tensor:
     return x if x.stride(-1) == 1 else x.contiguous()
 
 
-def _seed(p: Problem) -> Tensor | None:
+def _seed(p: AttentionInputs) -> Tensor | None:
     return torch.randint(2**62, (1,), device=p.query.device) if p.dropout else None
 
 
-def _launch(number: int, p: Problem, pattern: Pattern, parts: int, *own: Any) -> None:
+def _launch(number: int, p: AttentionInputs, pattern: Pattern, parts: int, *own: Any) -> None:
     room = max(_room(p.query.shape[3]), _room(p.value.shape[3]), 64)
     tilings = _tilings(p.query.device, number, room, bool(p.cap), pattern.key_groups is None, bool(p.dropout))
     while True:
@@ -71,7 +71,9 @@ def _launch(number: int, p: Problem, pattern: Pattern, parts: int, *own: Any) ->
             del tilings[0]
 
 
-def _launch_with(tiling: Tiling, number: int, p: Problem, pattern: Pattern, parts: int, seed: Any, *own: Any) -> None:
+def _launch_with(
+    tiling: Tiling, number: int, p: AttentionInputs, pattern: Pattern, parts: int, seed: Any, *own: Any
+) -> None:
     (batch, heads, queries, width), (keys, value_width) = p.query.shape, p.value.shape[2:]
     low, high = -queries if pattern.low is None else pattern.low, keys if pattern.high is None else pattern.high
     length = keys if number == 2 else queries
@@ -90,14 +92,14 @@ def _launch_with(tiling: Tiling, number: int, p: Problem, pattern: Pattern, part
     )  # fmt: skip
 
 
-def forward(p: Problem, pattern: Pattern) -> tuple[Tensor, Tensor]:
+def forward(p: AttentionInputs, pattern: Pattern) -> tuple[Tensor, Tensor]:
     out = _unit_stride(empty_output(p.query, p.value))
     lse = out.new_empty(out.shape[:3], dtype=torch.float32)
     _launch(0, p, pattern, out.shape[1], _seed(p), out, lse, *_strides(out))
     return out, lse
 
 
-def backward(p: Problem, pattern: Pattern, grad: Tensor, out: Tensor, lse: Tensor) -> Gradients:
+def backward(p: AttentionInputs, pattern: Pattern, grad: Tensor, out: Tensor, lse: Tensor) -> Gradients:
     grad, out, lse, d_query = _unit_stride(grad), _unit_stride(out), lse.contiguous(), empty_gradient(p.query)
     deltas, heads, (batch, key_heads, keys, _) = torch.empty_like(lse), p.query.shape[1], p.key.shape
     seed = _seed(p)

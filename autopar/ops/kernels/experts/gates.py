@@ -32,7 +32,7 @@ class StepValue:
     number: int
 
 
-class _Step(NamedTuple):
+class _GateCall(NamedTuple):
     target: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -41,7 +41,7 @@ class _Step(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Gate:
     layout: Layout
-    steps: tuple[_Step, ...]
+    steps: tuple[_GateCall, ...]
     result: StepValue
     dtype: torch.dtype
     made_bytes: int
@@ -85,14 +85,14 @@ class _Unrecordable(Exception):
     pass
 
 
-class _Recorder(TorchDispatchMode):
+class _GateRecorder(TorchDispatchMode):
     def __init__(self, probe: Tensor) -> None:
         super().__init__()
-        self.calls: list[tuple[_Step, list[Tensor]]] = []
+        self.calls: list[tuple[_GateCall, list[Tensor]]] = []
         self._known = {id(probe)}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        step = _Step(func, args, kwargs or {})
+        step = _GateCall(func, args, kwargs or {})
         is_plain = torch.is_grad_enabled() and torch.Tag.nondeterministic_seeded not in func.tags
         if not is_plain or any(id(tensor) not in self._known for tensor in _tensors(step[1:])):
             raise _Unrecordable
@@ -107,7 +107,7 @@ class _Recorder(TorchDispatchMode):
 def _record(function: Callable[[Tensor], Tensor], shape: tuple[int, int], width: int, dtype: torch.dtype) -> Gate:
     with disable_dispatch_modes(), torch.enable_grad(), torch.autocast("cpu", enabled=False):
         probe = torch.ones(shape, dtype=dtype, device="cpu")
-        with _Recorder(probe) as recorder:
+        with _GateRecorder(probe) as recorder:
             result = function(probe)
         if not isinstance(result, Tensor) or result.shape != (shape[0], width) or _mixes_rows(recorder.calls, probe):
             raise _Unrecordable
@@ -119,7 +119,7 @@ def _record(function: Callable[[Tensor], Tensor], shape: tuple[int, int], width:
     return gate
 
 
-def _mixes_rows(calls: list[tuple[_Step, list[Tensor]]], probe: Tensor) -> bool:
+def _mixes_rows(calls: list[tuple[_GateCall, list[Tensor]]], probe: Tensor) -> bool:
     """False if all that comes from the probe keeps its rows first, and no call works along them."""
     derived = {id(probe)}
     for (target, args, kwargs), made in calls:
@@ -136,7 +136,7 @@ def _mixes_rows(calls: list[tuple[_Step, list[Tensor]]], probe: Tensor) -> bool:
     return False
 
 
-def _as_gate(calls: list[tuple[_Step, list[Tensor]]], probe: Tensor, result: Tensor, layout: Layout) -> Gate | None:
+def _as_gate(calls: list[tuple[_GateCall, list[Tensor]]], probe: Tensor, result: Tensor, layout: Layout) -> Gate | None:
     """``None`` unless the calls only cut the probe into the layout's columns, and work on those elementwise."""
     parts = columns(probe, layout)
     places = {_place(part): StepValue(number) for number, part in enumerate(parts)}
@@ -157,7 +157,7 @@ def _as_gate(calls: list[tuple[_Step, list[Tensor]]], probe: Tensor, result: Ten
         if any(slots[id(tensor)] is None for tensor in _tensors((args, kwargs))):
             return None
         numbered: Any = fx.node.map_aggregate((args, kwargs), number)
-        steps.append(_Step(target, *numbered))
+        steps.append(_GateCall(target, *numbered))
         slots.update({id(tensor): StepValue(count + index) for index, tensor in enumerate(made)})
         count += len(made)
         made_bytes += 0 if target.is_view else sum(tensor.nbytes for tensor in made)

@@ -148,10 +148,10 @@ def _view(tensor: DTensor, doing: str) -> agreement.View:
 def _on_gradient(like: DTensor, gradient: Tensor | None) -> Tensor | None:
     if gradient is None or (isinstance(gradient, CellTensor) and same_layout(gradient, like)):
         return None
-    return _Deliver.apply(gradient, like)
+    return _AverageGradient.apply(gradient, like)
 
 
-class _Deliver(torch.autograd.Function):
+class _AverageGradient(torch.autograd.Function):
     """A plain gradient is one rank's, for the whole tensor. The leaf gets the mean over ranks, in its own layout."""
 
     @staticmethod
