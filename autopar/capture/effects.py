@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,7 +46,9 @@ class Rebuild:
 
     output: tree.Structure
     changes: Sequence[tuple[Any, tree.Structure, list[Any]]]
-    state: Sequence[Callable[[], Any] | None]
+    state_length: int
+    state: Mapping[int, Callable[[], Any]]
+    """The few of them that are needed."""
     views: Sequence[View]
     checks: Sequence[Check]
     separate: Sequence[tuple[int, int, str]] = ()
@@ -58,7 +60,9 @@ class Rebuild:
                 raise check.failure()
         arguments = tree.Flattener()
         arguments.walk((args, kwargs))
-        known: list[Any] = [*arguments.objects, *(get and get() for get in self.state)]
+        known: list[Any] = arguments.objects + [None] * self.state_length
+        for index, get in self.state.items():
+            known[len(arguments.objects) + index] = get()
         self._check_separate(known)
         outputs = list(outputs)
         for view in self.views:

@@ -119,9 +119,9 @@ class Results:
         ]
         views = [view.settled(self._settle) for view in self._views]
         needed = {*self._met, *(v.base for v in views if not v.is_of_output), *(at for s in separate for at in s[:2])}
-        state = [get if at in needed else None for at, get in enumerate(self._getters, self._first_held)]
+        state = {index: get for index, get in enumerate(self._getters) if self._first_held + index in needed}
         self._changes = []
-        return effects.Rebuild(output, changes, state, views, self._checks, separate)
+        return effects.Rebuild(output, changes, len(self._getters), state, views, self._checks, separate)
 
 
 def _is_like(new: Any, old: Any) -> bool:

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from autopar.base.compat import autograd, patches
-from autopar.base.compat.modules import own_buffers
+from autopar.base.compat.modules import ModuleTree, own_buffers
 from autopar.base.errors import AutoparError
 from autopar.ir.layout.spec import MeshShape
 from autopar.job.allocator import suit_host_allocator
@@ -47,6 +47,9 @@ class ModelContext:
         self.model, self.comm, self.options, self.compiler = model, comm, options, compiler
         self.number: int = comm.broadcast_object(next(_numbers))
         self.arbiter = arbiter_of(comm)
+        self.tree = ModuleTree(model)
+        self.plain_trains: set[Callable[..., Any]] = {nn.Module.train}
+        """The classes' ``train`` methods that do nothing unless the mode changes."""
         self.plans: list[Plan] = []
         self.graphs: list[fx.GraphModule] = []
         self.serials, self.positions = itertools.count(), itertools.count()

@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from autopar.base.compat import calls
-from autopar.base.compat.modules import all_parameters, own_buffers, own_parameters
+from autopar.base.compat.modules import own_buffers, own_parameters
 from autopar.base.errors import AutoparError, OptionError
 from autopar.plan import Plan
 from autopar.runtime.context import ModelContext
@@ -112,12 +112,16 @@ class ParallelModule(Wrapper):
             yield
 
     def train(self, mode: bool = True) -> Self:
-        self.module.train(mode)
+        """Trainers call it at every step, while the device waits. Mostly it has nothing to do."""
+        modules = self._context.tree.modules()
+        is_plain = {kind.train for kind in set(map(type, modules))} <= self._context.plain_trains
+        if not (is_plain and all([each.training is mode and "train" not in each.__dict__ for each in modules])):
+            self.module.train(mode)
         return self
 
     def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
         """Trainers ask twice a step, while the device waits."""
-        return all_parameters(self.module) if recurse else super().parameters(False)
+        return self._context.tree.parameters() if recurse else super().parameters(False)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self.module.state_dict(*args, **kwargs)

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
+from operator import attrgetter, is_, methodcaller
 from typing import Any
 
 from torch import nn
@@ -20,17 +22,30 @@ def own_children(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
-def all_parameters(module: nn.Module) -> Iterator[nn.Parameter]:
-    """``module.parameters()`` without a generator and a name for each module, of which adapters make thousands."""
-    seen, pending = {id(None)}, [module]
-    while pending:
-        if id(each := pending.pop()) not in seen:
-            seen.add(id(each))
-            for parameter in each._parameters.values():
-                if parameter is not None and id(parameter) not in seen:
-                    seen.add(id(parameter))
-                    yield parameter
-            pending += reversed(each._modules.values())  # type: ignore[arg-type]
+class ModuleTree:
+    """A module's descendants, walked again only when one has changed its children. Adapters make thousands."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self._modules: list[nn.Module] = [root]
+        self._children: list[Any] = []
+
+    def modules(self) -> list[nn.Module]:
+        children = self._members("_modules")
+        if len(children) != len(self._children) or not all(map(is_, children, self._children)):
+            self._modules = list(self._modules[0].modules())
+            self._children = self._members("_modules")
+        return self._modules
+
+    def parameters(self) -> Iterator[nn.Parameter]:
+        self.modules()
+        found = self._members("_parameters")
+        unique = dict(zip(map(id, found), found, strict=True))
+        unique.pop(id(None), None)
+        return iter(unique.values())
+
+    def _members(self, table: str) -> list[Any]:
+        tables = filter(None, map(attrgetter(table), self._modules))
+        return list(chain.from_iterable(map(methodcaller("values"), tables)))
 
 
 def transient_buffer_names(module: nn.Module) -> set[str]:

@@ -12,12 +12,13 @@ from typing import Any
 import safetensors.torch
 from accelerate import Accelerator
 from accelerate.utils import convert_to_fp32
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from autopar.base.errors import CheckpointError, OptionError
 from autopar.frontends.integrations.pretrained import export, formats
 from autopar.frontends.trainers.buffers import BufferSync
+from autopar.frontends.trainers.checked_loss import CheckedLoss
 from autopar.frontends.trainers.files import holds_shards, load_mapped, save_whole
 from autopar.frontends.trainers.setup import Setup, calls_of
 from autopar.frontends.trainers.subclass import insert_base
@@ -64,6 +65,8 @@ class AttachedAccelerator(Accelerator):
     autopar: Setup
     autopar_models: dict[int, ParallelModule]
     """By the original's ``id``."""
+    checked_losses: list[CheckedLoss] | None = None
+    """While a trainer sets a list here, it gets each loss that backward starts from."""
     _saves_shards = False
 
     def compile_model(self, model: nn.Module, trains: bool) -> ParallelModule:
@@ -96,6 +99,11 @@ class AttachedAccelerator(Accelerator):
         prepared = super().prepare_optimizer(optimizer, device_placement=False)
         self._note_optimizers()
         return prepared
+
+    def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        if self.checked_losses is not None:
+            self.checked_losses.append(CheckedLoss.of(loss))
+        super().backward(loss, **kwargs)
 
     def _note_optimizers(self) -> None:
         if self._optimizers:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import Trainer
+from transformers import PreTrainedModel, Trainer
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINING_ARGS_NAME
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 
@@ -114,15 +114,18 @@ class AttachedTrainer(Trainer):
     def training_step(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
         calls = calls_of(model)
         assert calls is not None
+        context_of(model).plain_trains.add(PreTrainedModel.train)  # type: ignore[union-attr]
         outputs, calls.shares_count = calls.outputs, self.args.average_tokens_across_devices
         if outputs is None and self._reads_only_the_loss(model):
             calls.outputs = ("loss",)
         is_own_step = getattr(self.training_step, "__func__", None) is AttachedTrainer.training_step
         calls.only_sums_losses = is_own_step and self._reads_only_the_loss(model)
+        losses = self.accelerator.checked_losses = []
         try:
-            return super().training_step(model, *args, **kwargs)
+            loss = super().training_step(model, *args, **kwargs)
         finally:
-            calls.outputs, calls.only_sums_losses = outputs, False
+            calls.outputs, calls.only_sums_losses, self.accelerator.checked_losses = outputs, False, None
+        return next((checked for checked in losses if checked.is_set_to(loss)), loss)
 
     def _reads_only_the_loss(self, model: nn.Module) -> bool:
         is_stock = getattr(self.compute_loss, "__func__", None) is Trainer.compute_loss
