@@ -1,8 +1,8 @@
 """Whole fine-tuning runs under Trainer on one card, with rows as uneven as chat data: ``python -m bench.gpu.trainer``.
 
-Each run is a process of its own. The figure is real tokens a second over the second half of the steps. The expert joins
-the rows in the collator and uses variable-length attention, with Liger's kernels if they are installed, or with
-compiled blocks. BERT's code takes no joined rows, so its expert compiles the padded model.
+Each run is a process of its own. The figure is real tokens a second over the second half of the steps. The experts
+join the rows and use variable-length attention: with Liger's kernels if they are installed, with compiled blocks and
+Liger's loss, or with compiled blocks in CUDA graphs.
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ from torch import Tensor, nn
 
 import autopar
 from bench.common import RESULTS, table, write_json
+from bench.gpu import joined
 
 QWEN = {
     "vocab_size": 151936, "hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 28, "head_dim": 128,
@@ -53,7 +54,7 @@ CASES = {
     "bert-large": Case(transformers.BertConfig(**BERT), 64, 90, 512),
     "tiny": Case(transformers.Qwen3Config(**QWEN | TINY), 2, 20, 64),
 }
-SIDES = ("plain", "expert", "expert-compiled", "autopar", "autopar-inductor")
+SIDES = ("plain", "expert", "expert-compiled", "expert-graphs", "autopar", "autopar-inductor")
 
 
 def model_of(case: Case) -> Any:
@@ -74,31 +75,6 @@ def padded(rows: Sequence[Tensor], case: Case) -> dict[str, Tensor]:
     return {"input_ids": ids, "attention_mask": (ids != 0).long(), "labels": labels}
 
 
-def joined(rows: Sequence[Tensor], case: Case) -> dict[str, Tensor]:
-    ids, positions = torch.cat(list(rows))[None], torch.cat([torch.arange(len(row)) for row in rows])[None]
-    borders = torch.tensor([0, *map(len, rows)]).cumsum(0).int()
-    labels = ids.masked_fill(positions == 0, -100)
-    return {"input_ids": ids, "position_ids": positions, "labels": labels, "cu_seq_lens_q": borders}
-
-
-def use_borders(model: Any, case: Case, is_compiled: bool) -> None:
-    from torch.nn.attention.varlen import varlen_attn
-
-    def attend(_: nn.Module, *tensors: Any, cu_seq_lens_q: Tensor, **__: Any) -> tuple[Tensor, None]:
-        heads = tensors[0].shape[1]
-        query, key, value = (
-            x[0].transpose(0, 1).bfloat16().repeat_interleave(heads // x.shape[1], 1) for x in tensors[:3]
-        )
-        sizes = cu_seq_lens_q, cu_seq_lens_q, case.longest, case.longest
-        return varlen_attn(query, key, value, *sizes, window_size=(-1, 0))[None], None
-
-    transformers.AttentionInterface.register("borders", attend)
-    model.set_attn_implementation("borders")
-    model.config.use_cache = False
-    for block in (model.get_base_model() if case.has_adapters else model).model.layers if is_compiled else ():
-        block.compile(dynamic=True)
-
-
 class Clock(transformers.TrainerCallback):
     def __init__(self) -> None:
         self.marks = [time.perf_counter()]
@@ -116,24 +92,28 @@ def run(name: str, side: str, steps: int) -> dict[str, Any]:
     torch.manual_seed(0)
     with torch.device("cuda" if has_gpu else "cpu"):
         model = model_of(case)
-    is_joined, is_compiled = side.startswith("expert") and not case.is_encoder, side == "expert-compiled"
+    is_joined, is_compiled, is_graphed = "expert" in side, "expert-" in side, side == "expert-graphs"
     if is_joined:
-        use_borders(model, case, is_compiled)
-    tokens: list[int] = []
+        model = joined.use_borders(model, case.longest, is_compiled)
 
     def collate(items: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
-        tokens.append(sum(len(item["ids"]) for item in items))
-        return (joined if is_joined else padded)([item["ids"] for item in items], case)
+        rows = [item["ids"] for item in items]
+        return joined.join(rows, case.is_encoder, is_graphed) if is_joined else padded(rows, case)
 
-    has_liger = is_joined and importlib.util.find_spec("liger_kernel") is not None
+    has_liger = is_joined and not (case.is_encoder or is_graphed) and bool(importlib.util.find_spec("liger_kernel"))
     arguments = transformers.TrainingArguments(
         tempfile.mkdtemp(), per_device_train_batch_size=case.rows, max_steps=steps, logging_steps=steps,
         learning_rate=2e-5, bf16=has_gpu, use_cpu=not has_gpu, save_strategy="no", report_to=[], disable_tqdm=True,
-        remove_unused_columns=False, torch_compile=is_compiled and not is_joined, use_liger_kernel=has_liger,
+        remove_unused_columns=False, train_sampling_strategy="sequential", use_liger_kernel=has_liger,
         liger_kernel_config=dict.fromkeys(("rope", "rms_norm", "swiglu"), not is_compiled),
     )  # fmt: skip
     clock = Clock()
-    trainer = transformers.Trainer(model, arguments, train_dataset=data, data_collator=collate, callbacks=[clock])
+    kind = joined.GraphedTrainer if is_graphed else transformers.Trainer
+    trainer = kind(model, arguments, train_dataset=data, data_collator=collate, callbacks=[clock])
+    batches = [data[start : start + case.rows] for start in range(0, len(data), case.rows)]
+    tokens = [sum(len(item["ids"]) for item in batch) for batch in batches]
+    if isinstance(trainer, joined.GraphedTrainer):
+        trainer.record(list(map(collate, batches)))
     if side.startswith("autopar"):
         autopar.attach(trainer, **({"backend": "inductor"} if side == "autopar-inductor" else {}))
     loss, marks = trainer.train().training_loss, clock.marks
