@@ -8,6 +8,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+import psutil
+
 _SYSTEM = Path("/")
 
 
@@ -35,8 +37,7 @@ def shared_cores() -> int:
 
 def available_memory() -> int:
     """The bytes of host memory that the ranks on this host may still take."""
-    match = re.search(r"^MemAvailable:\s*(\d+) kB", _text(_SYSTEM / "proc/meminfo"), re.MULTILINE)
-    limits = [int(match[1]) << 10 if match else os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    limits = [psutil.virtual_memory().available]
     if (granted := os.environ.get("SLURM_MEM_PER_NODE", "")).isdigit() and int(granted):
         limits.append(int(granted) << 20)
     for folder in _cgroups("memory"):

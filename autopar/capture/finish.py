@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import fx
 
 from autopar.capture.blame import Refusal
-from autopar.ir.cleanup import merge_common, remove_dead, results, settle
+from autopar.ir.cleanup import merge_common, remove_dead, restore_contract, results
 from autopar.ir.graph import Joint
 from autopar.ir.interpret import ancestors
 
@@ -16,7 +16,7 @@ def finish(joint: Joint, optional: set[fx.Node]) -> None:
     _update_in_forward(joint)
     remove_dead(joint)
     _follow_origins(joint)
-    settle(joint)
+    restore_contract(joint)
     for node in optional - results(joint) - joint.updates.keys():
         if not node.users:
             del joint.sources[node]

@@ -31,7 +31,6 @@ def patched(model: nn.Module, recorder: Recorder) -> Iterator[None]:
         stack.enter_context(patch.object(FakeTensor, "data", _tracked_data(recorder)))
         stack.enter_context(patch.object(FakeTensor, "uniform_", _uniform))
         stack.enter_context(patch.object(torch, "tensor", _tensor))
-        stack.enter_context(patch.object(nn.RNNBase, "flatten_parameters", lambda self: None))
         # It prints a traceback for every error, which we report ourselves.
         stack.enter_context(patch.object(logging.getLogger(FakeTensor.__module__), "disabled", True))
         stack.enter_context(torch.compiler.set_stance("force_eager"))

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_aggregate
 
-from autopar.base.compat.tracing import view_base
+from autopar.base.compat.tensors import base_of
 from autopar.capture.aliases import RESHAPES, Alias
 from autopar.capture.gradients import edge_of
 from autopar.capture.symbols import meta_of
@@ -67,7 +67,7 @@ class Views:
         """The tensors that must leave the call too, because outputs overlap within them."""
         groups: dict[Tensor, list[Tensor]] = {}
         for output in outputs:
-            if (base := view_base(output)) is not None:
+            if (base := base_of(output)) is not None:
                 groups.setdefault(base, []).append(output)
         aliases = set(map(self._alias_of, (*outputs, *known)))
         for views in groups.values():

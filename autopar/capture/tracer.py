@@ -257,7 +257,10 @@ class Tracer:
             if all(tree.is_static(structure) for structure, _ in before.values()):
                 for holder, key in before:
                     written, removed = self.notes.setdefault(holder, ({}, []))
-                    written.update({key: first[holder][0][key]}) if key in first[holder][0] else removed.append(key)
+                    if key in first[holder][0]:
+                        written[key] = first[holder][0][key]
+                    else:
+                        removed.append(key)
 
 
 def _summary(state: PythonState, changes: StateChanges) -> dict[tuple[Holder, Any], Any]:

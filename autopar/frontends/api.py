@@ -79,7 +79,7 @@ def compile_with(
     def check(comm: Comm | None) -> Options:
         parsed = dataclasses.replace(parse_options(options), searches_mesh=is_auto, follows_autocast=follows_autocast)
         if example_inputs is not None:
-            _arguments(example_inputs)
+            as_arguments(example_inputs)
         with packed_blanks(model):
             adoption.check_model(model, comm)
         earlier_context(model)
@@ -103,7 +103,7 @@ def compile_with(
         comm = Comm.of(reshaped(comm.mesh, parsed.plan.mesh))
     module = _take_over(model, comm, parsed)
     if example_inputs is not None:
-        module._dispatcher.prepare(*_arguments(example_inputs))
+        module._dispatcher.prepare(*as_arguments(example_inputs))
     return module
 
 
@@ -176,7 +176,7 @@ def _on_mesh(
     with torch.enable_grad():
         trace = compiler.trace(request)
     batch = None if request.is_whole else Batch(comm, spec, tuple(map(tuple, spec.shapes)))
-    with compiler.having(tree.flatten(_arguments(example_inputs))[0], batch):
+    with compiler.having(tree.flatten(as_arguments(example_inputs))[0], batch):
         yield compiler.chooser, trace, request, parsed
 
 
@@ -203,7 +203,7 @@ def _offline(
 
 
 def _request(model: nn.Module, example_inputs: Inputs, options: Options, size: int) -> tuple[Request, BatchSpec]:
-    leaves, structure = tree.flatten(_arguments(example_inputs))
+    leaves, structure = tree.flatten(as_arguments(example_inputs))
     shapes = tuple(tuple(leaf.shape) for leaf in leaves)
     names, ranks = tree.input_names(model.forward, structure), size if options.batch == "local" else 1
     roles = InputRoles(model, input_hints(model), options.batch_dims, options.pad)
@@ -227,7 +227,7 @@ def _is_auto(mesh: Any) -> bool:
     return isinstance(mesh, str) and mesh.strip().lower() == "auto"
 
 
-def _arguments(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def as_arguments(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if isinstance(example_inputs, Mapping):
         return (), dict(example_inputs)
     if isinstance(example_inputs, tuple | list):

@@ -1,4 +1,4 @@
-"""Passes that every other pass over a ``Joint`` needs: replacing a node, merging equal calls, removing dead ones."""
+"""Passes that every other pass over a ``Joint`` needs: merging equal calls, and removing dead ones."""
 
 from __future__ import annotations
 
@@ -20,15 +20,7 @@ def results(joint: Joint) -> set[fx.Node]:
     return {*joint.outputs, *joint.gradients.values(), *joint.updates.values()}
 
 
-def replace(joint: Joint, old: fx.Node, new: fx.Node) -> None:
-    """Make everything that reads ``old``, except ``new`` itself, read ``new``."""
-    for user in list(old.users):
-        if user is not new:
-            user.replace_input_with(old, new)
-    _rename_results(joint, {old: new})
-
-
-def _rename_results(joint: Joint, renamed: Mapping[fx.Node, fx.Node]) -> None:
+def rename_results(joint: Joint, renamed: Mapping[fx.Node, fx.Node]) -> None:
     joint.outputs[:] = [renamed.get(node, node) for node in joint.outputs]
     for table in (joint.gradients, joint.updates):
         table.update({key: renamed[node] for key, node in table.items() if node in renamed})
@@ -60,7 +52,7 @@ def merge_common(joint: Joint) -> None:
             merged[node] = twin
             node.replace_all_uses_with(twin)
             joint.graph.erase_node(node)
-    _rename_results(joint, merged)
+    rename_results(joint, merged)
     _move_origins(joint, merged)
 
 
@@ -115,7 +107,7 @@ def base_name(target: Any) -> str:
     return "getitem" if target is operator.getitem else target.__name__.split(".")[0].strip("_")
 
 
-def settle(joint: Joint) -> None:
+def restore_contract(joint: Joint) -> None:
     """Restore the rest of a graph's contract after its calls have changed."""
     _separate_outputs(joint)
     _replace_lost_origins(joint)

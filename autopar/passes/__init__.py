@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from autopar.ir.cleanup import remove_dead, settle
+from autopar.ir.cleanup import remove_dead, restore_contract
 from autopar.ir.trace import Settings, Trace
 from autopar.passes import (
     activations,
@@ -60,5 +60,5 @@ def optimize(trace: Trace, settings: Settings) -> Trace:
         editor.sweep()
     editor.finish()
     remove_dead(joint)
-    settle(joint)
+    restore_contract(joint)
     return replace(trace, state={node: get for node, get in trace.state.items() if node in joint.sources})

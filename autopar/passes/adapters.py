@@ -1,7 +1,7 @@
 """Low-rank adapters: a product down to a few columns, and one up from there.
 
 They have little arithmetic, so their cost is their passes over the wide tensors. Constant factors move to the narrow
-ones, products that share a wide tensor become one, and the way up adds to the sum that it is a term of.
+ones, products that share a wide tensor become one, and the up projection adds to the sum that it is a term of.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ _MOST_BETWEEN = 8
 
 
 def fuse_adapters(editor: Editor) -> None:
-    pairs = {up: up.args[0] for up in editor.calls(_MM) if _is_way_up(up)}
+    pairs = {up: up.args[0] for up in editor.calls(_MM) if _is_up_projection(up)}
     if not pairs:
         return
     order = {node: number for number, node in enumerate(editor.calls(_MM, aten.addmm.default))}
@@ -38,9 +38,9 @@ def fuse_adapters(editor: Editor) -> None:
     gradients = {
         product: down
         for down in backward
-        for turned in down.users
-        for product in (turned.users if turned.target is _T else ())
-        if product.target is _MM and product.args[0] is turned and product.args[1].target is not _T
+        for transposed in down.users
+        for product in (transposed.users if transposed.target is _T else ())
+        if product.target is _MM and product.args[0] is transposed and product.args[1].target is not _T
     }
     for down in backward:
         _scale_gradients(editor, behind(down.args[0], VIEW))
@@ -52,7 +52,7 @@ def fuse_adapters(editor: Editor) -> None:
         _add_to_sum(editor, up)
 
 
-def _is_way_up(up: Any) -> bool:
+def _is_up_projection(up: Any) -> bool:
     if (down := up.args[0]).target is not _MM:
         return False
     sizes = (*value(down.args[1]).shape, value(up).shape[1])
@@ -117,12 +117,6 @@ def _joined(place: InsertionPoint, nodes: Sequence[Any], dim: int) -> fx.Node:
     return place.call(aten.cat.default, TensorMeta(tuple(shape), value(nodes[0]).dtype), list(nodes), dim)
 
 
-def _turned(place: InsertionPoint, node: Any) -> fx.Node:
-    if node.target is _T:
-        return node.args[0]
-    return place.call(_T, TensorMeta(value(node).shape[::-1], value(node).dtype), node)
-
-
 def _product(place: InsertionPoint, left: Any, right: Any) -> fx.Node:
     return place.call(_MM, TensorMeta((value(left).shape[0], value(right).shape[1]), value(left).dtype), left, right)
 
@@ -144,12 +138,12 @@ def _merge_downs(editor: Editor, downs: Sequence[Any]) -> None:
 
     for down in downs:
         bring_forward(down.args[1])
-    weights = _joined(place, [_turned(place, down.args[1]) for down in downs], 0)
-    _replace_by_slices(editor, place, downs, _product(place, first.args[0], _turned(place, weights)), 1)
+    weights = _joined(place, [place.transpose(down.args[1]) for down in downs], 0)
+    _replace_by_slices(editor, place, downs, _product(place, first.args[0], place.transpose(weights)), 1)
 
 
 def _merge_gradients(editor: Editor, products: Sequence[Any], ups: Sequence[Any]) -> list[fx.Node]:
-    """Those of the weights on the way down, and of their common input. Returns the new way up."""
+    """Those of the down projections' weights, and of their common input. Returns the new up projection."""
     late, pending = set(), list(products)
     while pending:
         users = [user for user in pending.pop().users if user < products[-1]]
@@ -161,7 +155,7 @@ def _merge_gradients(editor: Editor, products: Sequence[Any], ups: Sequence[Any]
         products[-1].append(node)
     place = InsertionPoint(products[-1])
     narrow = _joined(place, [product.args[0].args[0] for product in products], 1)
-    whole = _product(place, _turned(place, narrow), products[0].args[1])
+    whole = _product(place, place.transpose(narrow), products[0].args[1])
     _replace_by_slices(editor, place, products, whole, 0)
     terms: list[Any] = [editor.sole_user(up) for up in ups]
     terms = [term if term and term.target is VIEW else up for term, up in zip(terms, ups, strict=True)]

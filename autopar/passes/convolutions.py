@@ -85,9 +85,9 @@ def use_channels_last(editor: Editor) -> None:
         if images is None or not any(image.target is _POOL for image in images):
             continue
         x: Any = node.args[0]
-        turned = InsertionPoint(node).call(CLONE, value(x), x, memory_format=torch.channels_last)
+        reordered = InsertionPoint(node).call(CLONE, value(x), x, memory_format=torch.channels_last)
         for user in [user for user in x.users if user is node or user.target is aten.convolution_backward.default]:
-            editor.set_args(user, [turned if arg is x else arg for arg in user.args])
+            editor.set_args(user, [reordered if arg is x else arg for arg in user.args])
         for view in sorted(user for image in images for user in image.users if user.target is VIEW):
             image = view.args[0]
             copy = InsertionPoint(view).call(CLONE, value(image), image, memory_format=torch.contiguous_format)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from autopar.ir.cleanup import results
+from autopar.ir.cleanup import rename_results, results
 from autopar.ir.graph import Joint, TensorMeta
 from autopar.ir.layout.sizes import Shape
 from autopar.ir.trace import Settings
@@ -64,6 +64,12 @@ class InsertionPoint:
         if value(node).shape == shape:
             return node
         return self.call(VIEW, TensorMeta(shape, value(node).dtype), node, list(shape))
+
+    def transpose(self, node: Any) -> fx.Node:
+        """Of a matrix."""
+        if node.target is aten.t.default:
+            return node.args[0]
+        return self.call(aten.t.default, TensorMeta(value(node).shape[::-1], value(node).dtype), node)
 
     def cast(self, node: fx.Node, dtype: torch.dtype) -> fx.Node:
         if value(node).dtype == dtype:
@@ -120,9 +126,7 @@ class Editor:
                 node = self._renamed[node]
             return node
 
-        self.joint.outputs[:] = map(latest, self.joint.outputs)
-        for table in (self.joint.gradients, self.joint.updates):
-            table.update({key: latest(node) for key, node in table.items()})
+        rename_results(self.joint, {node: latest(node) for node in self._renamed})
 
     def summands(self, *terms: fx.Node) -> Summands | None:
         """``None`` unless the terms are all added into one sum, by additions whose partial results nothing reads."""

@@ -24,8 +24,10 @@ FEWEST_CLASSES = 512
 
 _MOST_COPIED_IN_A_ROW = 24
 _STATISTICS = (row_logsumexp, pick, row_sum)
-_TURNS = (aten.transpose.int, aten.permute.default)
+_TRANSPOSITIONS = (aten.transpose.int, aten.permute.default)
 _MOVES = (VIEW, CLONE, CAST, aten.expand.default, aten.unsqueeze.default, aten.slice_backward.default, aten.neg.default)
+_LayerGradients = dict[fx.Node, tuple[int, bool]]
+"""Each reader of the product's gradient, as a result of ``head_loss`` and whether it is that one transposed."""
 
 
 class _Chain(NamedTuple):
@@ -61,7 +63,7 @@ def _chain(nodes: list[Any], layer: fx.Node) -> _Chain | None:
 def _is_link(node: fx.Node) -> bool:
     if node.target in MUL | DIV:
         return isinstance(node.args[1], (int, float)) and node.args[1] != 0
-    return node.target in (VIEW, CLONE, CAST, *_TURNS, aten.tanh.default, aten.tanh_backward.default)
+    return node.target in (VIEW, CLONE, CAST, *_TRANSPOSITIONS, aten.tanh.default, aten.tanh_backward.default)
 
 
 def _untransposed(node: Any) -> tuple[Any, bool]:
@@ -71,24 +73,18 @@ def _untransposed(node: Any) -> tuple[Any, bool]:
     return node, is_transposed
 
 
-def _transposed(place: InsertionPoint, node: Any) -> fx.Node:
-    if node.target is aten.t.default:
-        return node.args[0]
-    return place.call(aten.t.default, TensorMeta(value(node).shape[::-1], value(node).dtype), node)
-
-
-def _layer_gradients(editor: Editor, gradient: fx.Node, layer: Any) -> dict[fx.Node, tuple[int, bool]] | None:
-    """Each reader of the product's gradient, as a result of ``head_loss`` and whether it is that one transposed."""
-    (x, x_turned), (weight, turned) = map(_untransposed, layer.args[-2:])
+def _layer_gradients(editor: Editor, gradient: fx.Node, layer: Any) -> _LayerGradients:
+    """Empty if anything else reads the product's gradient."""
+    (x, x_transposed), (weight, transposed) = map(_untransposed, layer.args[-2:])
     kinds = {
-        ((gradient, False), (weight, not turned)): (3, False),
-        ((gradient, True), (x, x_turned)): (4, False),
-        ((x, not x_turned), (gradient, False)): (4, True),
+        ((gradient, False), (weight, not transposed)): (3, False),
+        ((gradient, True), (x, x_transposed)): (4, False),
+        ((x, not x_transposed), (gradient, False)): (4, True),
     }
     found, pending = {}, [gradient]
     while pending:
         if (node := pending.pop()) in editor.results:
-            return None
+            return {}
         for user in node.users:
             if user.target is aten.t.default:
                 pending.append(user)
@@ -97,7 +93,7 @@ def _layer_gradients(editor: Editor, gradient: fx.Node, layer: Any) -> dict[fx.N
             elif node is gradient and match((SUM, "_", [0], True), user):
                 found[user] = (5, False)
             else:
-                return None
+                return {}
     return found
 
 
@@ -170,23 +166,29 @@ def fuse_heads(editor: Editor) -> None:
             _fuse(editor, chain)
 
 
+def _backward_of(editor: Editor, chain: _Chain, gradient: fx.Node) -> tuple[list[fx.Node], _LayerGradients]:
+    """The calls from the logits' gradient to the product's, and its readers: none, unless they undo ``chain``."""
+    layer, back = chain.nodes[0], [gradient]
+    while (user := editor.sole_user(back[-1])) and _is_link(user) and user.args[0] is back[-1]:
+        back.append(user)
+    reverse = _chain(back, layer)
+    capped = [node.args[1] for node in back if node.target is aten.tanh_backward.default]
+    is_derivative = (
+        reverse is not None
+        and len(reverse.factors) == len(chain.factors)
+        and math.isclose(math.prod(reverse.factors), math.prod(chain.factors))
+        and capped == [node for node in (*chain.nodes, *back) if node.target is aten.tanh.default]
+    )
+    return back, _layer_gradients(editor, back[-1], layer) if is_derivative else {}
+
+
 def _fuse(editor: Editor, chain: _Chain) -> None:
     layer, logits = chain.nodes[0], chain.nodes[-1]
     readers = {node.target: node for node in logits.users if node.target in (*_STATISTICS, cross_entropy_gradient)}
-    gradient, back, gradients = readers.get(cross_entropy_gradient), [], {}
-    if gradient is not None:
-        back = [gradient]
-        while (user := editor.sole_user(back[-1])) and _is_link(user) and user.args[0] is back[-1]:
-            back.append(user)
-        reverse, found = _chain(back, layer), _layer_gradients(editor, back[-1], layer)
-        if not reverse or not found or len(reverse.factors) != len(chain.factors):
-            return
-        squashed = [node.args[1] for node in back if node.target is aten.tanh_backward.default]
-        if squashed != [node for node in (*chain.nodes, *back) if node.target is aten.tanh.default]:
-            return
-        if not math.isclose(math.prod(reverse.factors), math.prod(chain.factors)):
-            return
-        gradients = found
+    gradient = readers.get(cross_entropy_gradient)
+    back, gradients = _backward_of(editor, chain, gradient) if gradient else ([], {})
+    if gradient and not gradients:
+        return
     inside = {*chain.nodes, *back, *readers.values()}
     if pick not in readers or any(node in editor.results or node.users.keys() - inside for node in chain.nodes):
         return
@@ -197,7 +199,7 @@ def _fuse(editor: Editor, chain: _Chain) -> None:
         return
     target, counted = (place.view(hoist.copy(x), rows) for x in (target, counted))
     head = Head(
-        layer.args[-2], _transposed(place, layer.args[-1]), layer.args[0] if len(layer.args) > 2 else None,
+        layer.args[-2], place.transpose(layer.args[-1]), layer.args[0] if len(layer.args) > 2 else None,
         target, counted,
         hoist.copy(weight) if row_sum in readers and (weight := readers[row_sum].args[1]) else None, None, None, None,
         chain.factors[0] if len(chain.factors) > 1 else 0.0, chain.factors[-1], [row_sum in readers, *[False] * 3],
@@ -222,7 +224,7 @@ def _fuse(editor: Editor, chain: _Chain) -> None:
         if is_early:
             result = there.call(rescaled, TensorMeta(value(result).shape, dtype), result, *hoist.scalars, dtype)
         result = there.cast(result, dtype)
-        editor.replace(node, _transposed(there, result) if is_transposed else there.view(result, value(node).shape))
+        editor.replace(node, there.transpose(result) if is_transposed else there.view(result, value(node).shape))
 
 
 def _call(place: InsertionPoint, head: Head) -> fx.Node:

@@ -13,17 +13,17 @@ from autopar.passes.simplify import span
 
 _SECOND = Named("second", (aten.slice.Tensor, "source", "_", "_", "_"))
 _FIRST = Named("first", (aten.slice.Tensor, "source", "_", "_", "_"))
-_TURNED = (aten.cat.default, [(aten.neg.default, _SECOND), _FIRST], "dim")
-_TURNED_BACK = (aten.cat.default, [_SECOND, (aten.neg.default, _FIRST)], "dim")
+_ROTATED = (aten.cat.default, [(aten.neg.default, _SECOND), _FIRST], "dim")
+_ROTATED_BACK = (aten.cat.default, [_SECOND, (aten.neg.default, _FIRST)], "dim")
 
 
 def fuse_rotations(editor: Editor) -> None:
     for node in editor.calls(aten.cat.default):
-        if (x := _source(_TURNED, node)) and (term := editor.sole_user(node)):
-            found = match((MUL, "turned", "sin"), term, turned=node)
+        if (x := _source(_ROTATED, node)) and (term := editor.sole_user(node)):
+            found = match((MUL, "rotated", "sin"), term, rotated=node)
             if found:
                 _fuse(editor, x, found["sin"], term, transposed=False)
-        elif (product := _source(_TURNED_BACK, node)) and match((MUL, "_", "_"), product):
+        elif (product := _source(_ROTATED_BACK, node)) and match((MUL, "_", "_"), product):
             for x, sin in (product.args, product.args[::-1]):
                 if value(x) == value(node) and _fuse(editor, x, sin, node, transposed=True):
                     break

@@ -42,7 +42,7 @@ from autopar.passes.patterns import (
     user_matching,
 )
 
-_BMM, _SLICE, _TURN = aten.bmm.default, aten.slice.Tensor, aten.transpose.int
+_BMM, _SLICE, _TRANSPOSE = aten.bmm.default, aten.slice.Tensor, aten.transpose.int
 _COPIES = (VIEW, CLONE, CAST)
 _PEAK = (operator.getitem, Named("peak", (aten.max.dim, "x", "dim", True)), 0)
 _TO_PEAK = (aten.scatter.src, "zeros", "_", (operator.getitem, "peak", 1), (SUM, (aten.neg.default, "g"), [3], True))
@@ -142,10 +142,12 @@ def _products(operand: fx.Node, side: int) -> Iterator[tuple[Any, Any]]:
     def with_casts(node: fx.Node) -> list[fx.Node]:
         return [node, *(user for user in node.users if user.target is CAST)]
 
-    turns = (u for near in with_casts(behind(operand, CAST)) for u in near.users if match((_TURN, "_", 1, 2), u))
-    for turned in (near for turn in turns for near in with_casts(turn)):
-        for user in turned.users:
-            if user.target is _BMM and user.args[side] is turned:
+    transposes = (
+        u for near in with_casts(behind(operand, CAST)) for u in near.users if match((_TRANSPOSE, "_", 1, 2), u)
+    )
+    for transposed in (near for each in transposes for near in with_casts(each)):
+        for user in transposed.users:
+            if user.target is _BMM and user.args[side] is transposed:
                 yield user, behind(user.args[1 - side], CAST)
 
 
@@ -217,26 +219,26 @@ def _is_closed(editor: Editor, formula: _Formula, grad: Any, gradients: dict[str
     return all(node not in editor.results and node.users.keys() <= inner for node in inner - ends)
 
 
-def _unfolded(place: InsertionPoint, node: Any, shape: Shape, is_turned: bool = False) -> fx.Node:
+def _unfolded(place: InsertionPoint, node: Any, shape: Shape, is_transposed: bool = False) -> fx.Node:
     """A product's operand in four dimensions, without the copies that were made to fold them."""
     if node.target is CAST:
-        return place.cast(_unfolded(place, node.args[0], shape, is_turned), value(node).dtype)
+        return place.cast(_unfolded(place, node.args[0], shape, is_transposed), value(node).dtype)
     if node.target is VIEW or (node.target is CLONE and node.args[0].target is not aten.expand.default):
-        return _unfolded(place, node.args[0], shape, is_turned)
-    if not is_turned:
+        return _unfolded(place, node.args[0], shape, is_transposed)
+    if not is_transposed:
         return place.view(node, shape)
-    if _is_turn(node) and value(node.args[0]).shape == shape:
+    if _is_transposition(node) and value(node.args[0]).shape == shape:
         return _unfolded(place, node.args[0], shape)
-    return _turned(place, place.view(node, (*shape[:2], shape[3], shape[2])))
+    return _transposed(place, place.view(node, (*shape[:2], shape[3], shape[2])))
 
 
-def _is_turn(node: Any) -> bool:
-    return node.target is _TURN and value(node).ndim == 4 and {dim % 4 for dim in node.args[1:]} == {2, 3}
+def _is_transposition(node: Any) -> bool:
+    return node.target is _TRANSPOSE and value(node).ndim == 4 and {dim % 4 for dim in node.args[1:]} == {2, 3}
 
 
-def _turned(place: InsertionPoint, node: fx.Node) -> fx.Node:
+def _transposed(place: InsertionPoint, node: fx.Node) -> fx.Node:
     *outer, rows, columns = value(node).shape
-    return place.call(_TURN, TensorMeta((*outer, columns, rows), value(node).dtype), node, 2, 3)
+    return place.call(_TRANSPOSE, TensorMeta((*outer, columns, rows), value(node).dtype), node, 2, 3)
 
 
 def _put(editor: Editor, old: fx.Node, new: fx.Node) -> None:
@@ -267,7 +269,7 @@ def _fuse(editor: Editor, formula: _Formula, grad: Any, gradients: dict[str, fx.
     whole = TensorMeta((*rows.shape, value(old).shape[2]), dtype)
     operands = [
         place.cast(_unfolded(place, scores.args[0], (*rows.shape, width)), dtype),
-        place.cast(_unfolded(place, scores.args[1], (*outer, keys, width), is_turned=True), dtype),
+        place.cast(_unfolded(place, scores.args[1], (*outer, keys, width), is_transposed=True), dtype),
         place.cast(_unfolded(place, old.args[1], (*outer, keys, whole.shape[3])), dtype),
     ]
     settings = _settings(place, formula, "bias" in gradients)
@@ -281,8 +283,8 @@ def _fuse(editor: Editor, formula: _Formula, grad: Any, gradients: dict[str, fx.
         lse = place.call(aten.logaddexp.default, rows, lse, sink)
     # The kernels' output lies as (batch, length, heads, width) already.
     results = [node for node in (formula.result, *old.users) if value(node) == whole]
-    for copy in [copy for result in results for turn in result.users for copy in turn.users]:
-        if match((CLONE, (_TURN, "_", 1, 2)), copy) and copy not in editor.results:
+    for copy in [copy for result in results for user in result.users for copy in user.users]:
+        if match((CLONE, (_TRANSPOSE, "_", 1, 2)), copy) and copy not in editor.results:
             editor.replace(copy, copy.all_input_nodes[0])
     _put(editor, formula.result, out)
     if grad is None:
@@ -293,7 +295,7 @@ def _fuse(editor: Editor, formula: _Formula, grad: Any, gradients: dict[str, fx.
     backward = place.call(attention_backward, metas, grad, *operands, out, lse, *settings.arguments)
     for index, name in enumerate(("query", "key", "value", "bias")):
         if name in gradients:
-            (_put_turned if name == "key" else _put)(editor, gradients[name], place.item(backward, index))
+            (_put_transposed if name == "key" else _put)(editor, gradients[name], place.item(backward, index))
     if last := gradients.get("sink") or gradients.get("excess"):
         share = place.call(aten.exp.default, rows, place.call(aten.sub.Tensor, rows, sink, lse))
         pull = place.call(SUM, rows, place.call(aten.mul.Tensor, whole, grad, out), [-1], dtype=rows.dtype)
@@ -301,13 +303,13 @@ def _fuse(editor: Editor, formula: _Formula, grad: Any, gradients: dict[str, fx.
         _put(editor, last, lost if formula.gate else place.call(aten.neg.default, rows, lost))
 
 
-def _put_turned(editor: Editor, old: Any, new: fx.Node) -> None:
-    """``old`` is the transpose of ``new``. Mostly it is only turned back."""
+def _put_transposed(editor: Editor, old: Any, new: fx.Node) -> None:
+    """``old`` is the transpose of ``new``. Mostly it is only transposed back."""
     user: Any = old
     while (user := editor.sole_user(user)) and user.target in (VIEW, CAST):
         if value(user).dtype not in (value(old).dtype, torch.float32, torch.float64):
             break
-    if user and _is_turn(user) and value(user).shape == value(new).shape:
+    if user and _is_transposition(user) and value(user).shape == value(new).shape:
         _put(editor, user, new)
     else:
-        _put(editor, old, _turned(InsertionPoint(old), new))
+        _put(editor, old, _transposed(InsertionPoint(old), new))

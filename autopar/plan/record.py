@@ -120,7 +120,7 @@ class StagePlan:
 
 
 @dataclass(frozen=True)
-class Turn:
+class TimedAction:
     """A stage's work on one micro-batch, on the simulated schedule."""
 
     stage: Whole
@@ -182,7 +182,7 @@ class PlanRecord:
     """The share of a step in which the average stage waits for others."""
     stage_plans: tuple[StagePlan, ...] = ()
     """Empty without stages. With them, the facts about memory above are those of the fullest."""
-    turns: tuple[Turn, ...] = ()
+    turns: tuple[TimedAction, ...] = ()
     """The schedule of one call. Of a long one, only the first and last micro-batches."""
     tokens: int = 0
     """Of a step, on all devices; 0 where the inputs have none."""

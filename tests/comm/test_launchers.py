@@ -66,7 +66,7 @@ def test_tasks_of_other_launchers_join_one_job(launcher, shape):
     ],
 )
 def test_cores_and_memory_are_the_allocations(files, tmp_path, monkeypatch):
-    for name, text in {"proc/meminfo": "MemAvailable: 900 kB", **files}.items():
+    for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     monkeypatch.setattr(allocation, "_SYSTEM", tmp_path)

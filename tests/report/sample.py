@@ -3,7 +3,7 @@
 import dataclasses
 
 from autopar import Cluster, Plan, ShardingSpec
-from autopar.plan.record import Alternative, BlockPlan, Collective, ParamPlan, Replicated, Span, StagePlan, Turn
+from autopar.plan.record import Alternative, BlockPlan, Collective, ParamPlan, Replicated, Span, StagePlan, TimedAction
 
 GIB = 2**30
 spec = ShardingSpec.parse
@@ -76,8 +76,8 @@ def pipelined_plan(microbatches=4, listed=range(4), **changes):
     for stage in range(2):
         for number in listed:
             forward, backward = stage + number, microbatches + 1 + 2 * (1 - stage + number)
-            turns.append(Turn(stage, "forward", stage, number, forward, forward + 1))
-            turns.append(Turn(stage, "backward", stage, number, backward, backward + 2))
+            turns.append(TimedAction(stage, "forward", stage, number, forward, forward + 1))
+            turns.append(TimedAction(stage, "backward", stage, number, backward, backward + 2))
     facts = {
         "grid": (2, 4, 8),
         "stages": 2,

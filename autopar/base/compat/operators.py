@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import _fused_adamw_ as fused_adamw
+from torch._ops import OpOverload, OpOverloadPacket
 
 from autopar.base.compat.tracing import disable_dispatch_modes
 
@@ -31,12 +32,12 @@ def unregister(library: torch.library.Library) -> None:
     library._destroy()
 
 
-def forget_dispatch(operator: torch._ops.OpOverload) -> None:
+def forget_dispatch(operator: OpOverload) -> None:
     """Make the Python dispatcher look the operator's kernels up again."""
     operator._dispatch_cache.clear()
 
 
-def with_defaults(operator: torch._ops.OpOverload, args: tuple, kwargs: dict) -> list:
+def with_defaults(operator: OpOverload, args: tuple, kwargs: dict) -> list:
     """Every argument of a call, in the schema's order."""
     rest = operator._schema.arguments[len(args) :]
     return [*args, *(kwargs.get(argument.name, argument.default_value) for argument in rest)]
@@ -58,8 +59,6 @@ def attention_backend(query: torch.Tensor, *args: object, **kwargs: object) -> i
 
 def overloads_of(op: object) -> list[Any]:
     """The overloads behind an overload, a packet or a ``torch.library`` custom operator; none for anything else."""
-    from torch._ops import OpOverload, OpOverloadPacket
-
     op = getattr(op, "_opoverload", op) if not isinstance(op, OpOverloadPacket) else op
     if isinstance(op, OpOverloadPacket):
         return [getattr(op, name) for name in op.overloads()]

@@ -4,7 +4,6 @@ import torch
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
-from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -31,11 +30,6 @@ MODULE_BOOKKEEPING = frozenset(
     {*vars(torch.nn.Module()), "_flat_weights", "_flat_weight_refs", "_compiled_call_impl"} - {"training"}
 )
 """The attributes in which torch keeps its own books on a module."""
-
-
-def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
-    """The tensor of which autograd knows this one to be a view."""
-    return tensor._base
 
 
 def running_sequence_number() -> int:

@@ -26,39 +26,41 @@ class Iterations:
 
 
 class Index:
-    """``scale * number + offset``, for each number of a turn."""
+    """``scale * number + offset``, for each number of ``iterations``."""
 
-    __slots__ = ("offset", "scale", "turn")
-    turn: Iterations
+    __slots__ = ("iterations", "offset", "scale")
+    iterations: Iterations
     scale: int
     offset: int
 
-    def __new__(cls, turn: Iterations, scale: int, offset: int) -> Index:
+    def __new__(cls, iterations: Iterations, scale: int, offset: int) -> Index:
         index = object.__new__(cls)
-        index.turn, index.scale, index.offset = turn, scale, offset
+        index.iterations, index.scale, index.offset = iterations, scale, offset
         return index
 
     def values(self) -> range:
-        numbers = self.turn.numbers
-        if self.turn.is_over or not self.scale:
-            self.turn.give_up("its variable is used in a later step")
+        numbers = self.iterations.numbers
+        if self.iterations.is_over or not self.scale:
+            self.iterations.give_up("its variable is used in a later step")
         start, stop = (self.scale * number + self.offset for number in (numbers.start, numbers.stop))
         return range(start, stop, self.scale)
 
     def _parts(self, other: Any) -> tuple[int, int]:
-        if type(other) is Index and other.turn is self.turn:
+        if type(other) is Index and other.iterations is self.iterations:
             return other.scale, other.offset
         return (0, other) if type(other) is int else self._escape()
 
     def __add__(self, other: Any) -> Index | int:
         scale, offset = self._parts(other)
         return (
-            Index(self.turn, self.scale + scale, self.offset + offset) if self.scale + scale else self.offset + offset
+            Index(self.iterations, self.scale + scale, self.offset + offset)
+            if self.scale + scale
+            else self.offset + offset
         )
 
     def __mul__(self, other: Any) -> Index | int:
         scale, factor = self._parts(other)
-        return self._escape() if scale else factor and Index(self.turn, self.scale * factor, self.offset * factor)
+        return self._escape() if scale else factor and Index(self.iterations, self.scale * factor, self.offset * factor)
 
     def __sub__(self, other: Any) -> Index | int:
         return self + other * -1
@@ -76,7 +78,7 @@ class Index:
         return self != 0
 
     def _escape(self, *_: Any) -> NoReturn:
-        self.turn.give_up("Python uses its variable")
+        self.iterations.give_up("Python uses its variable")
 
     __radd__, __rmul__ = __add__, __mul__
     __index__ = __hash__ = __repr__ = __format__ = __reduce_ex__ = _escape
@@ -95,16 +97,16 @@ def indices_in(key: Any) -> list[Index]:
 
 
 def concrete(key: Any) -> Any:
-    """The key in a turn's first step."""
+    """The key in the first of the steps that its index stands for."""
     if type(key) is slice:
         return slice(*map(concrete, (key.start, key.stop, key.step)))
     return tuple(map(concrete, key)) if type(key) is tuple else key.values()[0] if type(key) is Index else key
 
 
 def by_step(x: Tensor, key: Any) -> Tensor:
-    """A view whose entry ``k`` is ``x[key]`` in step ``k`` of the turn."""
+    """A view whose entry ``k`` is ``x[key]`` in step ``k`` of those that the key stands for."""
     parts = list(key) if type(key) is tuple else [key]
-    give_up = indices_in(key)[0].turn.give_up
+    give_up = indices_in(key)[0].iterations.give_up
     place, *others = [place for place, part in enumerate(parts) if indices_in(part)]
     if others or not all(part is None or part is ... or type(part) in (int, slice, Index) for part in parts):
         give_up("it indexes with more than its variable and slices")

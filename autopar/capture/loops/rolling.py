@@ -52,20 +52,22 @@ class Loops:
         statement = statement_after(*site)
         if statement is None or self._is_inside or self._failures.get(site, 0) >= _TRIES:
             return numbers
-        return self._turns(numbers, frame, site, statement)
+        return self._indices(numbers, frame, site, statement)
 
-    def _turns(self, numbers: range, frame: FrameType, site: Site, statement: Statement) -> Generator[Any, None, None]:
+    def _indices(
+        self, numbers: range, frame: FrameType, site: Site, statement: Statement
+    ) -> Generator[Any, None, None]:
         give_up, margin = partial(self._give_up, site), self._failures.get(site, 0)
-        *first, rest = turns = [
+        *first, rest = runs = [
             Iterations(range(start, stop), give_up)
             for start, stop in pairwise((*range(margin + 2), len(numbers) - margin))
         ]
         try:
             self._is_inside = True
-            for turn in first:
+            for iterations in first:
                 with FirstStep():
-                    yield Index(turn, numbers.step, numbers.start)
-                turn.is_over = True
+                    yield Index(iterations, numbers.step, numbers.start)
+                iterations.is_over = True
             variables = Variables(frame, statement, self._state.stored, give_up)
             step = LoopBody(self._recorder, self._symbols, rest)
             self._graphs[step.writer.joint.graph] = site
@@ -82,8 +84,8 @@ class Loops:
             raise
         finally:
             self._is_inside = False
-            for turn in turns:
-                turn.is_over = True
+            for iterations in runs:
+                iterations.is_over = True
         step.call()
         yield from numbers[rest.numbers.stop :]
 

@@ -44,9 +44,14 @@ class _Input(NamedTuple):
 class LoopBody(TorchFunctionMode):
     """Puts a placeholder in place of each tensor from outside the step."""
 
-    def __init__(self, recorder: Recorder, symbols: Symbols, turn: Iterations) -> None:
+    def __init__(self, recorder: Recorder, symbols: Symbols, iterations: Iterations) -> None:
         super().__init__()
-        self._recorder, self._symbols, self._turn, self._give_up = recorder, symbols, turn, turn.give_up
+        self._recorder, self._symbols, self._iterations, self._give_up = (
+            recorder,
+            symbols,
+            iterations,
+            iterations.give_up,
+        )
         self._outer, self.writer = recorder.writer, Writer()
         self._has_grad, self._checks = torch.is_grad_enabled(), len(recorder.checks)
         self._whole: dict[int, _Input] = {}
@@ -153,7 +158,7 @@ class LoopBody(TorchFunctionMode):
         joint.gradients.update((each.node, self._recorder.read(x)) for each, x in pairs if x is not None)
 
     def _register(self) -> str:
-        joint, steps = self.writer.joint, len(self._turn.numbers)
+        joint, steps = self.writer.joint, len(self._iterations.numbers)
         merge_common(joint)
         remove_dead(joint)
         renumber(joint)
@@ -184,7 +189,9 @@ class LoopBody(TorchFunctionMode):
         for items, count in self._appended:
             stacks = [next(results) for _ in range(count)]
             items += [
-                AppendedTensor(x, number, self._give_up) for number in range(len(self._turn.numbers)) for x in stacks
+                AppendedTensor(x, number, self._give_up)
+                for number in range(len(self._iterations.numbers))
+                for x in stacks
             ]
 
 

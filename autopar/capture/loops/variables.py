@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from itertools import pairwise
-from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CellType, CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -74,7 +74,7 @@ class Variables:
     def _contents(self, value: Any) -> Iterator[Any]:
         cls = type(value)
         if cls is FunctionType:
-            yield from (cell.cell_contents for cell in value.__closure__ or () if cell != type(cell)())
+            yield from (cell.cell_contents for cell in value.__closure__ or () if cell != CellType())
         elif cls in (MethodType, BuiltinFunctionType):
             yield value.__self__
         elif cls is partial:

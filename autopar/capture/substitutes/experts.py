@@ -11,7 +11,7 @@ from torch import Tensor
 
 from autopar.base.compat.operators import is_traced, is_transformed
 from autopar.base.errors import OptionError
-from autopar.capture.substitutes.registry import INSTALLED
+from autopar.capture.substitutes.registry import INSTALLED, autocast_dtype
 from autopar.ops.kernels.experts import gates
 from autopar.ops.kernels.experts.operators import experts, experts_backward
 
@@ -135,9 +135,7 @@ def as_operator(
         _check(x, indices, weights, layer, False, transposed)
     except OptionError:
         return None
-    device = x.device.type.replace("meta", "cpu")
-    is_cast = torch.is_autocast_enabled(device) and up.dtype != torch.float64
-    dtype = torch.get_autocast_dtype(device) if is_cast else up.dtype
+    dtype = up.dtype if up.dtype == torch.float64 else autocast_dtype(x) or up.dtype
     if not dtype.is_floating_point or dtype.itemsize < 2 or not up.numel():
         return None
     gate = gates.record(

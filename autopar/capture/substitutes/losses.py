@@ -8,11 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autopar.capture.substitutes.registry import differentiable_gradients
+from autopar.capture.substitutes.registry import autocast_dtype, differentiable_gradients
 from autopar.ops.kernels.library import wide
 from autopar.ops.kernels.losses import cross_entropy_gradient, pick, row_logsumexp, row_sum
-
-_NONE, _MEAN = 0, 1
+from autopar.ops.rules.losses import MEAN, NONE
 
 
 class _RowLosses(torch.autograd.Function):
@@ -65,7 +64,7 @@ def cross_entropy(
     logits: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: int, smoothing: float, *,
     is_wide: bool,
 ) -> Any:  # fmt: skip
-    is_wide = is_wide or torch.is_autocast_enabled(logits.device.type.replace("meta", "cpu"))
+    is_wide = is_wide or autocast_dtype(logits) is not None
     has_indices = target.dtype in (torch.int64, torch.uint8) and logits.ndim >= 2 and logits.is_floating_point()
     if not has_indices or target.shape != (logits.shape[0], *logits.shape[2:]) or not 0 <= smoothing <= 1:
         return NotImplemented
@@ -81,8 +80,8 @@ def cross_entropy(
         weight = weight.to(dtype)
         counts = weight[target].masked_fill(~counted, 0.0)
     loss = _RowLosses.apply(logits, target, counted, counts, weight, smoothing)
-    if reduction != _NONE:
+    if reduction != NONE:
         loss = loss.sum()
-    if reduction == _MEAN:
+    if reduction == MEAN:
         loss = loss / (counted.to(dtype) if counts is None else counts).sum()
     return loss if is_wide else loss.to(logits.dtype)

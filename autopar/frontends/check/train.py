@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -18,8 +17,7 @@ from torch.distributed.tensor import DTensor
 from autopar.base.errors import OptionError
 from autopar.frontends import api
 from autopar.frontends.check.differences import Comparator, Key, MismatchError, Snapshot, distance, is_inexact
-from autopar.frontends.check.values import as_arguments, map_tensors, named_tensors, own_inputs, row_picker
-from autopar.job.launch import run_ranks
+from autopar.frontends.check.values import map_tensors, named_tensors, own_inputs, row_picker
 from autopar.plan.options import Options, parse_options
 from autopar.state.tensors.interface import to_global
 
@@ -46,17 +44,6 @@ class CheckResult:
     """The trained ``ParallelModule``; ``None`` outside its rank."""
 
 
-def check(build: Builder, mesh_shape: Sequence[int], *, preload: Sequence[str] = (), **settings: Any) -> CheckResult:
-    """Start local ranks and run ``check_here`` on them. ``build`` and ``settings`` must survive pickling."""
-    shape = tuple(mesh_shape)
-    return run_ranks(_check_on_rank, math.prod(shape), build, shape, settings, preload=preload)[0]
-
-
-def _check_on_rank(build: Builder, shape: tuple[int, ...], settings: dict[str, Any]) -> CheckResult | None:
-    result = check_here(build, cpu_mesh(shape), **settings)
-    return dataclasses.replace(result, module=None) if dist.get_rank() == 0 else None
-
-
 def check_here(
     build: Builder,
     mesh: DeviceMesh | Sequence[int],
@@ -79,9 +66,9 @@ def check_here(
         mesh = _mesh("cuda" if dist.get_backend() == "nccl" else "cpu", tuple(mesh), dist.group.WORLD)
     parsed = parse_options(options)
     make_optimizer = optimizer or functools.partial(torch.optim.SGD, lr=lr)
-    new_side = functools.partial(_TrainingRun, build, make_optimizer, seed, mesh.device_type, parsed.outputs)
-    reference, parallel = new_side(), new_side(lambda module: api.compile(module, mesh, **options))
-    judge = Comparator(tolerance, functools.cache(lambda: _rounding_noise(new_side, steps)))
+    new_run = functools.partial(_TrainingRun, build, make_optimizer, seed, mesh.device_type, parsed.outputs)
+    reference, parallel = new_run(), new_run(lambda module: api.compile(module, mesh, **options))
+    comparator = Comparator(tolerance, functools.cache(lambda: _rounding_noise(new_run, steps)))
     losses = []
     for step in range(steps):
         expected_loss, expected = reference.train(step)
@@ -93,7 +80,7 @@ def check_here(
             loss, actual = _train_on_own_rows(parallel, step, mesh, reference.module, expected, parsed)
         else:
             loss, actual = parallel.train(step)
-        found = _gather(judge.first_difference(actual, expected))
+        found = _gather(comparator.first_difference(actual, expected))
         if differences := [(*difference, rank) for rank, difference in enumerate(found) if difference]:
             _, sentence, rank = min(differences, key=lambda difference: difference[0])
             hint = " The model draws random numbers, which differ by design: turn them off." * reference.drew_random
@@ -103,7 +90,7 @@ def check_here(
             on_step(step, loss, expected_loss)
     ours, theirs = tuple(loss for loss, _ in losses), tuple(loss for _, loss in losses)
     module: Any = parallel.module
-    worst = judge.worst_error, judge.worst_name
+    worst = comparator.worst_error, comparator.worst_name
     return CheckResult(module.plan, tuple(module.plans), ours, theirs, *worst, module)
 
 
@@ -148,7 +135,7 @@ class _TrainingRun:
         return map_tensors(lambda tensor: tensor.to(self._device, copy=True), self._batch(step))
 
     def call(self, inputs: Any) -> dict[str, Tensor]:
-        args, kwargs = as_arguments(inputs)
+        args, kwargs = api.as_arguments(inputs)
         self._optimizer.zero_grad()
         state = torch.get_rng_state()
         outputs = dict(named_tensors(self.module(*args, **kwargs)))
@@ -173,12 +160,12 @@ class _TrainingRun:
 
 
 def _train_on_own_rows(
-    side: _TrainingRun, step: int, mesh: DeviceMesh, plain: nn.Module, expected: Snapshot, options: Options
+    run: _TrainingRun, step: int, mesh: DeviceMesh, plain: nn.Module, expected: Snapshot, options: Options
 ) -> tuple[float, Snapshot]:
     """One step with ``batch="local"``. Cuts the per-row outputs in ``expected`` down to this rank's rows."""
     rank, ranks = mesh.mesh.flatten().tolist().index(dist.get_rank()), mesh.size()
-    inputs, rows = own_inputs(plain, side.inputs(step), rank, ranks, options.batch_dims)
-    outputs = side.call(inputs)
+    inputs, rows = own_inputs(plain, run.inputs(step), rank, ranks, options.batch_dims)
+    outputs = run.call(inputs)
     whole = {name: tensor for (kind, name), tensor in expected.items() if kind == "output" and tensor is not None}
     weights = _loss_weights(whole)
     shortened = [name for name in whole if name in outputs and outputs[name].shape != whole[name].shape]
@@ -189,7 +176,7 @@ def _train_on_own_rows(
             # The gradient is the mean over ranks, and each rank sees only its own terms of the sum.
             weights[name] = pick(weights[name]) * ranks
     loss = _loss(outputs, weights)
-    return sum(_gather(float(loss.detach()))) / ranks, side.finish(outputs, loss)
+    return sum(_gather(float(loss.detach()))) / ranks, run.finish(outputs, loss)
 
 
 def _loss_weights(outputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -210,11 +197,11 @@ def _loss(outputs: Mapping[str, Tensor], weights: Mapping[str, Tensor]) -> Tenso
     return functools.reduce(torch.add, terms)
 
 
-def _rounding_noise(new_side: Callable[[], _TrainingRun], steps: int) -> dict[Key, float]:
+def _rounding_noise(new_run: Callable[[], _TrainingRun], steps: int) -> dict[Key, float]:
     """How far each of one process's tensors moves, at most, when its weights move by a rounding error."""
     noise: dict[Key, float] = {}
     with torch.random.fork_rng(devices=[]):
-        twins = [new_side() for _ in range(_TWINS)]
+        twins = [new_run() for _ in range(_TWINS)]
         generator = torch.Generator().manual_seed(0)
         for parameter in (p for twin in twins for p in twin.module.parameters() if p.is_floating_point()):
             jitter = torch.randn(parameter.shape, generator=generator).to(parameter)

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from autopar.base.errors import OptionError
+from autopar.frontends.api import as_arguments
 from autopar.frontends.check.differences import distance
+from autopar.ir import tree
 
 
 class RowRange(NamedTuple):
@@ -36,27 +37,8 @@ def named_tensors(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return function(value)
-    if isinstance(value, Mapping):
-        return {name: map_tensors(function, child) for name, child in value.items()}
-    if isinstance(value, (list, tuple)):
-        children = [map_tensors(function, child) for child in value]
-        return type(value)(*children) if hasattr(value, "_fields") else type(value)(children)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        names = [field.name for field in dataclasses.fields(value) if field.init]
-        return dataclasses.replace(value, **{name: map_tensors(function, getattr(value, name)) for name in names})
-    return value
-
-
-def as_arguments(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    if isinstance(inputs, Mapping):
-        return (), dict(inputs)
-    if isinstance(inputs, (tuple, list)):
-        return tuple(inputs), {}
-    if isinstance(inputs, Tensor):
-        return (inputs,), {}
-    raise OptionError(f"A model's inputs are a tuple (positional) or a dict (keywords), not {type(inputs).__name__}.")
+    leaves, structure = tree.flatten(value)
+    return tree.unflatten(structure, list(map(function, leaves)))
 
 
 def own_inputs(

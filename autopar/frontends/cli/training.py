@@ -50,7 +50,7 @@ def demo(args: argparse.Namespace) -> Result:
     preface = "A small GPT trained on Python's help topics, on one rank."
     if math.prod(shape) > 1:
         # Weights, gradients and momentum alone would fill this budget, so every plan that fits must shard.
-        settings["memory"] = 3 * _weight_bytes(small_gpt.SmallGPT)
+        settings["memory"] = 3 * _weight_bytes(small_gpt.SmallGPT())
         preface = (
             f"A small GPT trained on Python's help topics, on {math.prod(shape)} local ranks. Each was allowed "
             f"{format_bytes(settings['memory'])}, too little for the whole model, and the solver found the plan below."
@@ -100,13 +100,12 @@ def _mesh_shape(args: argparse.Namespace) -> tuple[int, ...]:
     return shape
 
 
-def _weight_bytes(build: Callable[[], nn.Module]) -> int:
-    with torch.device("meta"):
-        return sum(parameter.nbytes for parameter in build().parameters())
+def _weight_bytes(module: nn.Module) -> int:
+    return sum(parameter.nbytes for parameter in module.parameters())
 
 
 def _check_fits(module: nn.Module, ranks: int) -> None:
-    needed = _COPIES_PER_RANK * ranks * _weight_bytes(lambda: module)
+    needed = _COPIES_PER_RANK * ranks * _weight_bytes(module)
     if needed > (free := available_memory()):
         raise OptionError(
             f"Checking {type(module).__name__} on {ranks} ranks needs about {format_bytes(needed)}, and this machine "

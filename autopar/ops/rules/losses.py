@@ -11,7 +11,8 @@ from autopar.ops.rules.letters import argument, aten, broadcast, by_name, free, 
 from autopar.ops.rules.reductions import share_of_mean
 from autopar.ops.rules.rule import Call, Dims, Local, LocalCall, Rule, rule
 
-NONE, MEAN, SUM = range(3)
+NONE, MEAN = 0, 1
+"""ATen's numbers for a loss's ``reduction``."""
 
 
 def _common_shape(call: Call) -> Shape:

@@ -10,7 +10,7 @@ from autopar.plan.report import format as fmt
 from autopar.plan.report.fold import fold
 
 if TYPE_CHECKING:
-    from autopar.plan.record import PlanRecord, Turn
+    from autopar.plan.record import PlanRecord, TimedAction
 
 STAGE_COLUMNS = ("blocks", "stage", "busy", "in flight", "peak memory")
 LETTERS = {"forward": "F", "backward": "B", "weights": "W"}
@@ -20,7 +20,7 @@ MOST_STAGES_DRAWN = 16
 class Schedule(NamedTuple):
     """The turns of a call. Where the plan leaves middle micro-batches out, ``skipped`` is the time that they take."""
 
-    turns: tuple[Turn, ...]
+    turns: tuple[TimedAction, ...]
     end: float
     skipped: tuple[float, float] | None
 
@@ -75,7 +75,7 @@ def drawing(plan: PlanRecord) -> list[str]:
     return lines
 
 
-def _cell(turns: list[Turn], start: float, end: float) -> str:
+def _cell(turns: list[TimedAction], start: float, end: float) -> str:
     spent: dict[str, float] = defaultdict(float)
     for turn in turns:
         if (overlap := min(turn.end, end) - max(turn.start, start)) > 0:

@@ -11,7 +11,7 @@ from autopar.codegen.code import CallCode
 from autopar.codegen.lower import Target
 from autopar.ir.schedules import Action, in_flight, in_order
 from autopar.plan.options import Options
-from autopar.plan.record import Span, StagePlan, Turn
+from autopar.plan.record import Span, StagePlan, TimedAction
 from autopar.planner.pricing import Pricing
 from autopar.planner.simulator.activities import Activities
 from autopar.planner.simulator.memory import Memory, loop_actions
@@ -114,7 +114,7 @@ class Timing:
                 for stage in staged
             ),
             "turns": tuple(
-                Turn(stage, *action, *times[action])
+                TimedAction(stage, *action, *times[action])
                 for stage in staged
                 for action in self._actions[stage]
                 if not shown <= action.microbatch < count - shown

@@ -10,7 +10,7 @@ import sympy
 import torch
 from torch import fx
 
-from autopar.ir.cleanup import remove_dead, settle
+from autopar.ir.cleanup import remove_dead, restore_contract
 from autopar.ir.graph import Joint, Source, TensorMeta
 from autopar.ir.layout.sizes import Shape, Size, divide, evaluate, product
 from autopar.ir.packing import ROW_GROUPS, Packing
@@ -40,7 +40,7 @@ def pack_tokens(trace: Trace, widths: Sequence[int] = ()) -> Trace:
     packer, joint = _Packer(flow), packed.joint
     packer.rewrite()
     remove_dead(joint)
-    settle(joint)
+    restore_contract(joint)
     for number, (length, slots) in enumerate(packer.slots.items()):
         width = value(slots[0]).shape[1]
         own = tuple(mark for node, mark in marks.items() if packer.lengths[node] == length)
