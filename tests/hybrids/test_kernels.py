@@ -76,10 +76,11 @@ def test_ranks_that_split_the_positions_match_one_process(shape):
 
 
 @pytest.mark.parametrize("has_beta", [False, True])
-@pytest.mark.parametrize("fault", [None, "forward", "backward", "missing"])
+@pytest.mark.parametrize("fault", [None, "forward", "backward", "missing", "refusal"])
 def test_the_library_is_used_only_if_it_agrees(fault, has_beta, monkeypatch):
-    def kernel(q, k, v, g, scale, initial_state, output_final_state, beta=None, use_qk_l2norm_in_kernel=False):
+    def kernel(q, k, v, g, scale, initial_state, output_final_state, beta=None, use_qk_l2norm_in_kernel=False, **_):
         assert g.isfinite().all() and q.dtype == k.dtype == v.dtype and output_final_state
+        assert beta is not None or fault != "refusal"
         g = g.detach() if fault == "backward" else g
         scan = chunked.Scan(
             q, k, v, g, beta, initial_state, scale * (1 + (fault == "forward")), use_qk_l2norm_in_kernel
@@ -89,8 +90,7 @@ def test_the_library_is_used_only_if_it_agrees(fault, has_beta, monkeypatch):
     module = types.SimpleNamespace(chunk_gated_delta_rule=kernel, chunk_simple_gla=kernel)
     for name in ("fla.ops.gated_delta_rule", "fla.ops.simple_gla"):
         monkeypatch.setitem(sys.modules, name, None if fault == "missing" else module)
+    args = scan_arguments(2, 9, 1, 2, has_beta, True)
     with warnings() as messages:
-        chosen = local.checked_kernel.__wrapped__(
-            torch.device("cpu"), torch.bfloat16, (1, 2), (8, 4), has_beta, has_beta
-        )
-    assert (chosen is chunked.in_chunks) == bool(fault) == bool(messages)
+        chosen = local.checked_kernel(chunked.Scan(*(x.bfloat16() if torch.is_tensor(x) else x for x in args)))
+    assert (chosen is chunked.in_chunks) == (fault not in (None, "refusal")) == bool(messages)

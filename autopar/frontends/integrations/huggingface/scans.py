@@ -65,7 +65,7 @@ def _mamba_scan(
 
 def _convolution(
     namespace: dict[str, Any], hidden_states: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None,
-    dilation: int, kwargs: dict[str, Any],
+    kwargs: dict[str, Any], dilation: int = 1,
 ) -> Any:  # fmt: skip
     x, documents = hidden_states.transpose(1, 2), kwargs.get("seq_idx")
     is_packed_otherwise = documents is not None and documents.shape != x.shape[:2]
@@ -77,7 +77,8 @@ def _convolution(
 
 
 class _Known(NamedTuple):
-    digest: str
+    digests: tuple[str, ...]
+    """Of its forms in the releases since 5.15, the latest first."""
     equal: Callable[..., Any]
     """Takes the function's globals and its arguments by name. ``NotImplemented`` leaves a call to the switch."""
     example: tuple[Any, ...]
@@ -86,12 +87,14 @@ class _Known(NamedTuple):
 
 KNOWN = {
     "torch_chunk_gated_delta_rule": _Known(
-        "e6efbe2372d83fc0", _delta_rule, ([4], [4], [4], [3], [3], 2, None, False, True)
+        ("e6efbe2372d83fc0", "e47538723deb64f4", "156e197eeabc647c"),
+        _delta_rule,
+        ([4], [4], [4], [3], [3], 2, None, False, True),
     ),
-    "mamba2_chunk_scan": _Known("5ae2341048fc673b", _mamba_scan, ([4], [3], [1], [4], [4], 2)),
-    "causal_conv1d_fn": _Known("f1310ca4a190d89b", _convolution, ([3], [2])),
+    "mamba2_chunk_scan": _Known(("5ae2341048fc673b", "96af03ecdabce75b"), _mamba_scan, ([4], [3], [1], [4], [4], 2)),
+    "causal_conv1d_fn": _Known(("f1310ca4a190d89b", "62d5168fe6b7d44f"), _convolution, ([3], [2])),
     # It tells its caller to take the separate steps.
-    "mamba2_split_conv1d_scan_combined": _Known("17d664f400b04bbb", lambda *_, **__: None, (None,) * 7),
+    "mamba2_split_conv1d_scan_combined": _Known(("17d664f400b04bbb",), lambda *_, **__: None, (None,) * 7),
 }
 
 
@@ -133,7 +136,7 @@ def _stand_in(switch: Any, known: _Known) -> Callable[..., Any]:
         tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
         if not any(map(is_traced, tensors)) or any(map(is_transformed, tensors)):
             return switch(*args, **kwargs)
-        if is_proven is None and (is_proven := digest(plain) == known.digest):
+        if is_proven is None and (is_proven := digest(plain) in known.digests):
             # The tracer guards the code that runs, so this is what makes a later edit count.
             device = tensors[0].device
             plain(*(torch.zeros([2] * x[0], device=device) if isinstance(x, list) else x for x in known.example))

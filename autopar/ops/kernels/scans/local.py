@@ -8,7 +8,6 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 import torch
@@ -24,6 +23,9 @@ _LEAST_DECAY = -40.0
 """The library subtracts running sums, which must be finite. This leaves 4e-18 of the state."""
 _TOLERANCE = 0.03
 """Of a result's norm. Rounding to bf16 makes about a fifth of it."""
+_VANISHING = 2.0**-40
+_TUNED_POSITIONS = 8192
+_KERNELS: dict[tuple[Any, ...], Kernel] = {}
 
 
 def run(scan: Scan) -> tuple[Tensor, Tensor]:
@@ -33,9 +35,18 @@ def run(scan: Scan) -> tuple[Tensor, Tensor]:
         return out.reshape(value.shape), state.new_zeros(scan.state_shape)
     if not value.is_cuda or value.dtype.itemsize != 2 or not value.numel():
         return in_chunks(scan)
-    heads = scan.key.shape[2], value.shape[2]
-    widths = scan.key.shape[3], value.shape[3]
-    return checked_kernel(value.device, value.dtype, heads, widths, scan.beta is not None, scan.unit_keys)(scan)
+    kind = (
+        value.device,
+        value.dtype,
+        scan.key.shape[2:],
+        value.shape[2:],
+        scan.beta is None,
+        scan.state is None,
+        scan.unit_keys,
+    )
+    if kind not in _KERNELS:
+        _KERNELS[kind] = checked_kernel(scan)
+    return _KERNELS[kind](scan)
 
 
 def forward(*args: Any) -> tuple[Tensor, ...]:
@@ -70,54 +81,76 @@ def gradients(results: Sequence[Tensor], leaves: Sequence[Tensor | None], grads:
     return tuple(x if x is None else dense(x, next(found)) for x in leaves)
 
 
-def _by_library(scan: Scan) -> tuple[Tensor, Tensor]:
+def _delta_rule(scan: Scan) -> tuple[Tensor, Tensor]:
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+    query, key = (x.to(scan.value.dtype) for x in scan[:2])
+    return chunk_gated_delta_rule(
+        query, key, scan.value, beta=scan.beta, use_qk_l2norm_in_kernel=scan.unit_keys,
+        disable_recompute=torch.is_grad_enabled(), **_keywords(scan),
+    )  # fmt: skip
+
+
+def _plain_scan(scan: Scan) -> tuple[Tensor, Tensor]:
     from fla.ops.simple_gla import chunk_simple_gla
 
-    query, key, value, decay, beta, state, scale, unit_keys, _ = scan
-    state = state if state is None else state.float()
-    shared = {"g": decay.float().clamp(min=_LEAST_DECAY), "scale": scale, "initial_state": state}
-    if beta is None:
-        query, key = (scan.per_head(x).to(value.dtype) for x in (query, key))
-        return chunk_simple_gla(query, key, value, output_final_state=True, **shared)
-    query, key = query.to(value.dtype), key.to(value.dtype)
-    return chunk_gated_delta_rule(
-        query, key, value, beta=beta, output_final_state=True, use_qk_l2norm_in_kernel=unit_keys, **shared
-    )
+    query, key = (scan.per_head(x).to(scan.value.dtype) for x in scan[:2])
+    return chunk_simple_gla(query, key, scan.value, **_keywords(scan))
 
 
-@cache
-def checked_kernel(
-    device: torch.device, dtype: torch.dtype, heads: tuple[int, int], widths: tuple[int, int], has_beta: bool,
-    unit_keys: bool,
-) -> Kernel:  # fmt: skip
-    """The library may be missing, and some of its releases fail or go wrong with some cards and versions of Triton."""
-    generator, rows = torch.Generator().manual_seed(0), (2, 2 * CHUNK + 7)
+def _as_delta_rule(scan: Scan) -> tuple[Tensor, Tensor]:
+    """A vanishing ``beta`` erases nothing, and values that are as much larger write the same."""
+    value = scan.value.bfloat16() / _VANISHING
+    out, state = _delta_rule(scan._replace(value=value, beta=value.new_full(scan.decay.shape, _VANISHING)))
+    return out.to(scan.value.dtype), state
 
-    def draw(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator, device="cpu", dtype=torch.float32).to(device)
 
-    try:
-        with disable_dispatch_modes():
-            query, key = (draw(2, *rows, heads[0], widths[0]) / widths[0] ** 0.5).to(dtype)
-            value, grad = draw(2, *rows, heads[1], widths[1]).to(dtype)
-            state, state_grad = draw(2, rows[0], heads[1], *widths)
-            decay, beta = -draw(*rows, heads[1]).abs() / 16, draw(*rows, heads[1]).sigmoid().to(dtype)
-            decay[0, CHUNK + 5] = -torch.inf
-            found = []
-            for kernel in (_by_library, in_chunks):
-                with recording(Scan(query, key, value, decay, beta if has_beta else None, state, 0.5, unit_keys)) as x:
-                    results = kernel(x)
-                    found.append([*results, *gradients(results, x.tensors, (grad, state_grad))])
-            pairs = [(x.float(), y.float()) for x, y in zip(*found, strict=True) if y is not None]
-            if all((x - y).norm() <= _TOLERANCE * y.norm() for x, y in pairs):
-                return _by_library
-        reason = "its results on this device are wrong"
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:
-        reason = f"{type(error).__name__}: {error}"
+def _keywords(scan: Scan) -> dict[str, Any]:
+    state, decay = scan.state if scan.state is None else scan.state.float(), scan.decay.float().clamp(min=_LEAST_DECAY)
+    return {"g": decay, "scale": scan.scale, "initial_state": state, "output_final_state": True}
+
+
+def checked_kernel(scan: Scan) -> Kernel:
+    """The library may be missing, and some of its kernels fail or go wrong with some cards and versions of Triton."""
+    for kernel in (_plain_scan, _as_delta_rule) if scan.beta is None else (_delta_rule,):
+        try:
+            with disable_dispatch_modes():
+                if _agrees(kernel, scan):
+                    return kernel
+            reason = "its results on this device are wrong"
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            reason = f"{type(error).__name__}: {error}"
     logging.getLogger("autopar").warning(
         "Linear attention runs slowly, without flash-linear-attention (%s). Try `pip install -U fla-core`.", reason
     )
     return in_chunks
+
+
+def _agrees(kernel: Kernel, like: Scan) -> bool:
+    """The library tunes its kernels on the first sizes that it sees, so those are the caller's."""
+    generator = torch.Generator(like.value.device).manual_seed(0)
+
+    def draw(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, device=like.value.device, dtype=torch.float32)
+
+    def results(kernel: Kernel, scan: Scan, *grads: Tensor) -> list[Tensor]:
+        with recording(scan) as leaves:
+            found = kernel(leaves)
+            return [x.detach() for x in (*found, *gradients(found, leaves.tensors, grads)) if x is not None]
+
+    def sample(*rows: int) -> tuple[Scan, Tensor, Tensor]:
+        query, key = (draw(2, *rows, *like.key.shape[2:]) / like.key.shape[3] ** 0.5).to(like.value.dtype)
+        value, grad = draw(2, *rows, *like.value.shape[2:]).to(like.value.dtype)
+        state, state_grad = draw(2, rows[0], *like.state_shape[1:])
+        decay, beta = -draw(*value.shape[:3]).abs() / 16, draw(*value.shape[:3]).sigmoid().to(value.dtype)
+        decay[0, CHUNK + 5 : CHUNK + 6] = -torch.inf
+        tensors = query, key, value, decay, like.beta if like.beta is None else beta
+        return Scan(*tensors, like.state if like.state is None else state, 0.5, like.unit_keys), grad, state_grad
+
+    rows, length = like.value.shape[:2]
+    results(kernel, *sample(min(rows, max(_TUNED_POSITIONS // length, 1)), min(length, _TUNED_POSITIONS)))
+    small = sample(2, 2 * CHUNK + 7)
+    pairs = zip(results(kernel, *small), results(in_chunks, *small), strict=True)
+    return all((x.float() - y.float()).norm() <= _TOLERANCE * y.float().norm() for x, y in pairs)
