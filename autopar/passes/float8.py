@@ -1,4 +1,4 @@
-"""With ``precision="fp8"`` or ``"fp8-rowwise"``, compute the large linear layers in float8.
+"""With ``precision="fp8"`` or ``"fp8-rowwise"``, compute the large linear layers and the routed experts in float8.
 
 This happens before the search and looks only at the weights' sizes, so every plan rounds the same values.
 """
@@ -14,6 +14,7 @@ from torch import fx
 
 from autopar.ir.graph import TensorMeta
 from autopar.ops.kernels import float8
+from autopar.ops.kernels.experts.operators import experts, experts_backward
 from autopar.ops.kernels.head import head_loss
 from autopar.ops.kernels.losses import row_logsumexp
 from autopar.passes.editor import Editor, InsertionPoint, is_backward, value
@@ -73,7 +74,10 @@ def use_float8(editor: Editor) -> None:
     if editor.settings.float8 is None:
         return
     layers = _large_layers(editor)
-    if not layers:
+    routed = [node for node in editor.calls(experts, experts_backward) if value(node)[0].dtype == torch.bfloat16]
+    for node in routed:
+        editor.set_args(node, (*node.args, True))
+    if not layers and not routed:
         logging.getLogger("autopar").warning("No linear layer is large enough for float8, so all run in bf16.")
     writer = _Float8Rewriter(editor, editor.settings.float8 == "rowwise")
     weights, inputs = set(), set()

@@ -62,4 +62,8 @@ def _shares(step: Step) -> Row:
 def jobs(setup: Setup) -> dict[str, sides.Job]:
     sizes = QWEN3_30B | ({"moe_intermediate_size": 8} if setup.toy else {})
     own = _Balanced(Case(Qwen3MoeForCausalLM, sizes, 1, TOKENS), setup.layers, setup.steps, setup.toy)
-    return {"experts: FSDP2": (sides.fsdp2, own), "experts: autopar in 30 GiB": (partial(ours, budget_gib=30), own)}
+    return {
+        "experts: FSDP2": (sides.fsdp2, own),
+        "experts: autopar in 30 GiB": (partial(ours, budget_gib=30), own),
+        "experts: autopar in fp8": (partial(ours, budget_gib=30, precision="fp8"), own),
+    }

@@ -1,29 +1,40 @@
 """Models other than a Llama on one GPU, beside their usual fast setup: ``python -m bench.gpu.kinds hybrid flux unet``.
 
 Both sides have fp32 masters, bf16 products and fused AdamW. The hybrid's peer needs fla-core and liger-kernel.
+``experts`` are two layers of Qwen3-30B-A3B's in float8, and their peer is autopar in bf16.
 """
 
 from __future__ import annotations
 
 import argparse
 import gc
+import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import transformers
 from torch import Tensor, nn
+from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBlock
 
 import autopar
 from autopar.frontends.cli.diffusion import DenoiserSource, read_denoiser
+from bench.gpu.experts import QWEN3_30B
 from bench.gpu.setup import CASES, GIB, TOY, Row, Setup
 
 PREDICTION = 0.15
 """How far the plan's time may be off."""
+SIDES = ("ours", "peer")
+
+Side = Callable[[Any, str, bool], nn.Module]
+"""Takes the model, the name of its output, and whether it is a toy."""
 
 
 class Kind(NamedTuple):
     build: Callable[[bool], tuple[nn.Module, dict[str, Any]]]
+    ours: Side
+    peer: Side
     target: float
     """The peer's time over ours."""
 
@@ -46,75 +57,111 @@ def _denoiser(name: str, rows: int, entries: dict[str, Any], toy: dict[str, Any]
     return build
 
 
-_TOY_FLUX = {"num_layers": 1, "num_single_layers": 1, "num_attention_heads": 1}
-_TOY_UNET = {"block_out_channels": (32,) * 4, "layers_per_block": 1}
-KINDS = {
-    "hybrid": Kind(_hybrid, 1.2),
-    "flux": Kind(_denoiser("FluxTransformer2DModel", 2, {"num_layers": 3, "num_single_layers": 6}, _TOY_FLUX), 1.1),
-    "unet": Kind(_denoiser("UNet2DConditionModel", 16, {"cross_attention_dim": 768}, _TOY_UNET), 1.1),
-}
+class _ExpertLayers(nn.Module):
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(Qwen3MoeSparseMoeBlock(config) for _ in range(2))
+        for parameter in self.parameters():
+            nn.init.normal_(parameter, std=0.02)
+
+    def forward(self, x: Tensor) -> dict[str, Tensor]:
+        for layer in self.layers:
+            x = x + layer(x)
+        return {"sample": x}
 
 
-def _as_usual(model: Any) -> nn.Module:
-    """Liger patches transformers for good, so this side runs last."""
-    if not isinstance(model, transformers.PreTrainedModel):
-        return torch.compile(model)
-    import fla  # noqa: F401 (without it, transformers would take its slow reference)
-    from transformers.integrations.liger import apply_liger_kernel
+def _experts(is_toy: bool) -> tuple[nn.Module, dict[str, Any]]:
+    """Each expert gets the 2,048 rows that it would among eight ranks of 4,096 tokens."""
+    sizes = QWEN3_30B | (TOY | {"moe_intermediate_size": 16} if is_toy else {})
+    config = transformers.Qwen3MoeConfig(**sizes, experts_implementation="grouped_mm")
+    x = torch.randn(8, 4 if is_toy else 4096, config.hidden_size, dtype=torch.bfloat16, requires_grad=True)
+    return _ExpertLayers(config), {"x": x}
 
-    apply_liger_kernel(model, None)
-    for block in model.model.layers:
-        block.compile()
+
+def _ours(precision: str, model: nn.Module, output: str, is_toy: bool) -> nn.Module:
+    backend = "eager" if is_toy else "inductor"
+    return autopar.compile(model, autopar.init_mesh(), precision=precision, backend=backend, outputs=[output])
+
+
+def _compiled(model: nn.Module, _: str, is_toy: bool) -> Any:
+    return model if is_toy else torch.compile(model)
+
+
+def _with_kernels(model: Any, _: str, is_toy: bool) -> nn.Module:
+    """Liger takes the head and the loss. Inside a compiled block its other kernels would only break the graph."""
+    if not is_toy:
+        import fla  # noqa: F401 (without it, transformers would take its slow reference)
+        from liger_kernel.transformers import apply_liger_kernel_to_qwen3_5
+
+        apply_liger_kernel_to_qwen3_5(rope=False, rms_norm=False, swiglu=False, model=model)
+        for block in model.model.layers:
+            block.compile()
     return model
 
 
-def run(kind: Kind, setup: Setup, is_ours: bool) -> Row:
+_TOY_FLUX = {"num_layers": 1, "num_single_layers": 1, "num_attention_heads": 1}
+_TOY_UNET = {"block_out_channels": (32,) * 4, "layers_per_block": 1}
+_FLUX = _denoiser("FluxTransformer2DModel", 2, {"num_layers": 3, "num_single_layers": 6}, _TOY_FLUX)
+_UNET = _denoiser("UNet2DConditionModel", 16, {"cross_attention_dim": 768}, _TOY_UNET)
+_BF16 = partial(_ours, "bf16")
+KINDS = {
+    "hybrid": Kind(_hybrid, _BF16, _with_kernels, 1.2),
+    "flux": Kind(_FLUX, _BF16, _compiled, 1.1),
+    "unet": Kind(_UNET, _BF16, _compiled, 1.1),
+    "experts": Kind(_experts, partial(_ours, "fp8"), _BF16, 1.2),
+}
+
+
+def run(kind: Kind, setup: Setup, side: str) -> Row:
     torch.manual_seed(0)
     with setup.device:
         model, batch = kind.build(setup.toy)
     model, batch = model.to(setup.device), {name: x.to(setup.device) for name, x in batch.items()}
     output = "loss" if "labels" in batch else "sample"
-    if is_ours:
-        backend = "eager" if setup.toy else "inductor"
-        model = autopar.compile(model, autopar.init_mesh(), precision="bf16", backend=backend, outputs=[output])
-    elif not setup.toy:
-        model = _as_usual(model)
+    model = getattr(kind, side)(model, output, setup.toy)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
+    is_planned = isinstance(model, autopar.ParallelModule)
 
     def step() -> Tensor:
-        with torch.autocast(setup.device.type, torch.bfloat16, enabled=not is_ours):
+        with torch.autocast(setup.device.type, torch.bfloat16, enabled=not is_planned):
             result = model(**batch)[output]
-        loss = result.float().square().mean() if result.ndim else result
+        loss = result.square().mean() if result.ndim else result
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         return loss.detach()
 
-    return setup.measure(step) | setup.kernels(step) | ({"predicted_s": model.plan.step_time} if is_ours else {})
+    first_loss = float(step())
+    row = setup.measure(step) | setup.kernels(step) | {"first_loss": first_loss}
+    return row | ({"predicted_s": model.plan.step_time, "kernel_times": model.plan.kernel_times} if is_planned else {})
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kinds", nargs="+", choices=KINDS)
-    parser.add_argument("--alone", action="store_true", help="leave the peer out")
+    parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES)
     parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--profile", action="store_true", help="list the kernels")
     parser.add_argument("--toy", action="store_true", help="tiny and not compiled, to try the script")
     args = parser.parse_args(argv)
     setup = Setup(CASES["llama-8b"], None, args.steps, args.toy)  # Only its clock is used.
     for name in args.kinds:
-        rows = []
-        for side in ("autopar", "peer")[: 2 - args.alone]:
-            rows.append(row := run(KINDS[name], setup, side == "autopar"))
-            print(f"{name}, {side}: {row['step_s'] * 1e3:.0f} ms in {row['peak_bytes'] / GIB:.1f} GiB", flush=True)
-            print(*row.get("profile", ())[:12], sep="\n")
+        times_s = {}
+        for side in args.sides:
+            row = run(KINDS[name], setup, side)
+            times_s[side] = step_s = row["step_s"]
+            print(f"{name}, {side}: {step_s * 1e3:.1f} ms in {row['peak_bytes'] / GIB:.1f} GiB")
+            print(f"  kernels {row.get('kernels_s', 0) * 1e3:.1f} ms, host {row['host_s'] * 1e3:.1f} ms")
+            print(f"  first loss {row['first_loss']:.4f}")
+            if "predicted_s" in row:
+                print(f"  predicted {row['predicted_s'] / step_s - 1:+.0%}; the target is within {PREDICTION:.0%}")
+            if args.profile:
+                print(row.get("kernel_times", ""), *row.get("profile", ()), sep="\n")
+            sys.stdout.flush()
             gc.collect()
             torch.cuda.empty_cache()
-        ours, *peers = rows
-        print(
-            f"{name}: predicted {ours['predicted_s'] / ours['step_s'] - 1:+.0%}; the target is within {PREDICTION:.0%}"
-        )
-        for peer in peers:
-            print(f"{name}: {peer['step_s'] / ours['step_s']:.2f} times the peer; the target is {KINDS[name].target}")
+        if len(times_s) == len(SIDES):
+            print(f"{name}: {times_s['peer'] / times_s['ours']:.2f} times the peer; the target is {KINDS[name].target}")
 
 
 if __name__ == "__main__":

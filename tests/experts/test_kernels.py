@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from autopar.ops.kernels.experts import gates, permutations, swiglu
+from autopar.ops.kernels.experts import float8, gates, permutations, swiglu
 from autopar.ops.kernels.experts.swiglu import Swiglu, as_swiglu
 from tests.experts import layers
 
@@ -117,6 +117,25 @@ def check_fused_kernels(device, dtype):
         compare(lambda: swiglu.gated(gate, hidden), tolerance)
         compare(lambda: swiglu.gated_backward(gate, grad.clone(), hidden, scales)[::2], tolerance)
         compare(lambda: swiglu.gated_backward(gate, grad.clone(), hidden, scales)[1] / math.sqrt(1100), tolerance)
+
+
+def check_float8_kernels(device):
+    torch.manual_seed(0)
+    for sizes, length, width in (([130, 0, 1, 128, 70], 136, 40), ([3], 4500, 7), ([0, 700], 24, 300)):
+        ends, count = torch.tensor(sizes, device=device).cumsum(0).int(), sum(sizes)
+        x, grad, matrices, biases = (
+            torch.randn(shape, device=device).bfloat16()
+            for shape in ((50, length), (count + 3, width), (len(sizes), length, width), (len(sizes), width))
+        )
+        x *= torch.logspace(-3, 3, 50, device=device).bfloat16()[:, None]
+        x[0], grad[count:], tokens, found = 0, torch.nan, torch.randint(50, (count + 3,), device=device), []
+        for groups in (float8._FusedProducts(ends), float8._RoundedProducts(ends)):
+            rows, grads = groups.operand(x, tokens), groups.operand(grad)
+            total = groups.outer(rows, grads)
+            products = groups.multiply(rows, matrices, biases), groups.multiply(rows, matrices.mT.contiguous().mT)
+            found.append([*(each[:count] for each in products), total, groups.outer(rows, grads, total.clone())])
+        for fused, plain in zip(*found, strict=True):
+            assert ((fused - plain).float().flatten(1).norm(dim=1) <= 0.01 * plain.float().flatten(1).norm(dim=1)).all()
 
 
 def _no_kernels(_):

@@ -84,7 +84,7 @@ def _compare(results, expected, specs, comm, note, tolerance):
             )
 
 
-def check_options(shape, cases, dtype=torch.float32, length=8, tolerance=1e-5):
+def check_options(shape, cases, dtype=torch.float32, length=8, tolerance=1e-5, in_float8=False):
     """How often each algorithm ran, and took further rounds."""
     comm, seen = Comm.of(autopar.init_mesh(shape)), Counter()
     for tokens, count, width, gate, transposed, biases in cases:
@@ -100,9 +100,14 @@ def check_options(shape, cases, dtype=torch.float32, length=8, tolerance=1e-5):
             out.backward(grad.float())
             expected = [leaf if leaf is None else leaf.grad for leaf in leaves]
             args = (x, indices, weights, *parameters, name, transposed)
-            forward = _operator(experts, args, results := experts(*args))
-            back_args = (grad, results[1], *args, [p is not None for p in parameters])
-            backward = _operator(experts_backward, back_args, experts_backward(*back_args))
+            results = experts(*args, in_float8)
+            back_args = (grad, results[1], *args, [p is not None for p in parameters], in_float8)
+            args, gradients = (*args, in_float8), experts_backward(*back_args)
+            forward, backward = _operator(experts, args, results), _operator(experts_backward, back_args, gradients)
+            if in_float8:  # Near the formula, and then every option rounds as one process does.
+                errors = [(x - y).norm() / y.norm() for x, y in zip(gradients, expected, strict=True) if y is not None]
+                assert 0.02 < (results[0] - out).norm() / out.norm() < 0.1 and max(errors) < 0.12, (routing, errors)
+                out, expected = results[0].float(), [x if x is None else x.float() for x in gradients]
             for option in forward.options(shape):
                 note = f"{gate.__name__}, {routing}, {option}"
                 twin = backward.option(option.uses, shape, option.order, option.algorithm and backward.algorithms[0])
@@ -116,6 +121,15 @@ def check_options(shape, cases, dtype=torch.float32, length=8, tolerance=1e-5):
 
 def _check(shapes):
     return sum((check_options(shape, CASES) for shape in shapes), Counter())
+
+
+def check_float8(shape):
+    cases = [(203, 8, 32, layers.swiglu, False, False), (90, 5, 20, layers.swiglu, True, True)]
+    return check_options(shape, cases, torch.bfloat16, length=32, tolerance=2e-2, in_float8=True)
+
+
+def test_every_option_rounds_to_float8_alike():
+    assert len(on_ranks(check_float8, 2, (2,))[0]) == 4
 
 
 @pytest.mark.parametrize("shapes", [[(4,), (2, 2)], pytest.param([(3,)], marks=pytest.mark.slow)], ids=str)

@@ -5,9 +5,9 @@ import torch
 
 from autopar.ops.kernels.experts.permutations import fused_kernels
 from tests.experts import layers
-from tests.experts.test_kernels import check_fused_kernels
+from tests.experts.test_kernels import check_float8_kernels, check_fused_kernels
 from tests.experts.test_models import ON_FOUR, ON_TWO, train_with_experts_apart
-from tests.experts.test_options import check_options
+from tests.experts.test_options import check_float8, check_options
 from tests.gpu.nccl import on_nccl_ranks
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -17,6 +17,14 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 def test_fused_kernels_equal_the_plain_ones(dtype):
     assert fused_kernels(torch.ones(1, device="cuda"))
     check_fused_kernels("cuda", dtype)
+
+
+def test_float8_kernels_equal_the_plain_ones():
+    check_float8_kernels("cuda")
+
+
+def test_every_option_rounds_to_float8_alike():
+    on_nccl_ranks(check_float8, 2, (2,))
 
 
 def _options(shape):

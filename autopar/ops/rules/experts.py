@@ -18,9 +18,11 @@ from autopar.ir.graph import TensorMeta
 from autopar.ir.layout.sizes import Size, product
 from autopar.ops.kernels.experts import rounds
 from autopar.ops.kernels.experts.dispatch import ExpertGroup
+from autopar.ops.kernels.experts.float8 import TILE
 from autopar.ops.kernels.experts.gates import GATES
 from autopar.ops.kernels.experts.operators import experts, experts_backward
 from autopar.ops.kernels.experts.swiglu import Swiglu, as_swiglu
+from autopar.ops.kernels.float8 import E4M3
 from autopar.ops.rules.algorithm import Algorithm, Expansion, Given, Made, Traffic, Work
 from autopar.ops.rules.letters import argument, equation_of, present
 from autopar.ops.rules.rule import Call, Local, Rule, rule
@@ -35,6 +37,8 @@ _COLUMNS = {"single": "f", "halves": "(2 f)", "pairs": "(f 2)", "whole": "_"}
 _INDEX_BYTES = 8
 _SMALL_KERNELS = 6
 """Launches that sort, gather or sum, around each product and each hop."""
+_ROUNDING_STEPS_BYTES = 5
+"""For each element that is rounded to float8 without a fused kernel."""
 
 
 @rule(experts, experts_backward)
@@ -135,6 +139,7 @@ class _ExpertLoad:
         self._choices, self._dtype = argument(call, "indices").shape[1], argument(call, "x").dtype
         self._experts, self._held = argument(call, "up").shape[0], first.size("e")
         self._columns, self._width = (math.prod(first.operand_shape(at + i)[1:]) // self._length for i in (3, 4))
+        self._in_float8 = argument(call, "in_float8")
         self._token_bytes = self._length * self._dtype.itemsize
         self.label_bytes = 2 * self._choices * max(self._dtype.itemsize, 4)
         self.count_bytes = 2 * math.prod(self._shape) ** 2 * _INDEX_BYTES
@@ -161,7 +166,8 @@ class _ExpertLoad:
         place = tuple(local.coordinate[axis] for axis in self._axes)
         group = ExpertGroup(self._axes, self._shape, place, tuple(holdings), self._experts)
         adds_bias = self._gate.layout == "whole" or not any(local.coordinate[axis] for axis in local.axes("f"))
-        return rounds.Layer(group, argument(local.call, "gate"), argument(local.call, "transposed"), adds_bias)
+        gate, transposed = (argument(local.call, name) for name in ("gate", "transposed"))
+        return rounds.Layer(group, gate, transposed, adds_bias, self._in_float8)
 
     @property
     def memo_bytes(self) -> Size:
@@ -200,15 +206,36 @@ class _ExpertLoad:
         tokens = self._count + 2 * sum(self._hop_tokens_at(IMBALANCE))
         moved_bytes = _times(self._rows_at(IMBALANCE) * row_bytes + tokens * self._token_bytes, passes)
         kernels = _SMALL_KERNELS * (1 + len(self._axes))
+        if self._in_float8:
+            moved_bytes += self._rounding_bytes // 2
+            kernels += len(_multiplied(self._local.call))
         return Work(0, moved_bytes, self._dtype, "memory", kernels, scratch_bytes, traffic)
 
+    @cached_property
+    def _widths(self) -> list[int]:
+        """Of each product."""
+        return [self._columns if name == "up" else self._width for name in _multiplied(self._local.call)]
+
+    @property
+    def _rounding_bytes(self) -> Size:
+        """What float8 adds: rounding the matrices and the inner rows, and turning both sides of a matrix's gradient.
+
+        Rounding the tokens costs about as much as the copy of them that it saves.
+        """
+        rows, both = self._rows_at(IMBALANCE), self._columns + self._width
+        inner = self._width if self._local.call.target is experts else both
+        return 3 * (self._held * self._length * both + rows * inner) + 2 * rows * sum(self._widths[2:])
+
     def multiplying(self, scratch_bytes: Size) -> Work:
-        rows = self._rows_at(IMBALANCE)
-        widths = [self._columns if name == "up" else self._width for name in _multiplied(self._local.call)]
+        rows, widths, dtype = self._rows_at(IMBALANCE), self._widths, E4M3 if self._in_float8 else self._dtype
+        if self._in_float8:
+            length, columns = (-(-size // TILE) * TILE for size in (self._length, max(widths)))
+            copied = self._held * length * columns + (self._rows + self._held * TILE) * (length + columns)
+            scratch_bytes += copied * (1 if self._is_fused else _ROUNDING_STEPS_BYTES)
         elements = sum(rows * (self._length + width) + self._held * self._length * width for width in widths)
         kernels = len(widths) * (1 if self._dtype == torch.bfloat16 else self._held)
         flops = 2 * rows * self._length * sum(widths)
-        return Work(flops, elements * self._dtype.itemsize, self._dtype, "matmul", kernels, scratch_bytes)
+        return Work(flops, elements * self._dtype.itemsize, dtype, "matmul", kernels, scratch_bytes)
 
     def _rows_at(self, load: float) -> Size:
         share = min(load * self._held / self._experts, 1)

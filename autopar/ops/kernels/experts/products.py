@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import cache, cached_property
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -32,6 +33,10 @@ class GroupedProducts:
         ends = self._ends.tolist()
         return [end - start for start, end in zip([0, *ends], ends, strict=False)]
 
+    def operand(self, x: Tensor, tokens: Tensor | None = None) -> Any:
+        """As ``multiply`` and ``outer`` take rows: those of ``x``, or its row for each of the ``tokens``."""
+        return x if tokens is None else x.index_select(0, tokens)
+
     def multiply(self, rows: Tensor, matrices: Tensor, biases: Tensor | None = None) -> Tensor:
         """(rows, m) by (experts, m, n)."""
         if self._is_grouped(rows, matrices):
@@ -58,7 +63,7 @@ class GroupedProducts:
     def sums(self, rows: Tensor, weights: Tensor | None, total: Tensor | None) -> Tensor:
         """Each expert's weighted sum of its rows, added to ``total`` if there is one."""
         scales = rows.new_ones((len(rows), ALIGNMENT if rows.is_cuda else 1))
-        sums = self.outer(scales if weights is None else scales.mul_(weights[:, None]), rows)[:, 0]
+        sums = GroupedProducts.outer(self, scales if weights is None else scales.mul_(weights[:, None]), rows)[:, 0]
         return sums.contiguous() if total is None else total.add_(sums)
 
     def per_row(self, table: Tensor, rows: int) -> Tensor:

@@ -29,10 +29,12 @@ class Layer:
     transposed: bool
     adds_bias: bool
     """Among ranks that split the experts' width, one adds the second bias."""
+    in_float8: bool = False
 
     def stack(self, parameters: Sequence[Tensor | None]) -> Stack:
         *others, bias = parameters
-        return Stack([*others, bias if self.adds_bias else None], self.gate, self.transposed, self.group.own.start)
+        own = [*others, bias if self.adds_bias else None]
+        return Stack(own, self.gate, self.transposed, self.group.own.start, self.in_float8)
 
 
 class Outbound(NamedTuple):

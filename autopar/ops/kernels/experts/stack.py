@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from autopar.ops.kernels.experts.float8 import float8_products
 from autopar.ops.kernels.experts.gates import GATES
 from autopar.ops.kernels.experts.permutations import Sorted, by_expert
 from autopar.ops.kernels.experts.products import GroupedProducts
@@ -32,22 +33,26 @@ class Opened(NamedTuple):
 
 
 class Stack:
-    def __init__(self, parameters: Sequence[Tensor | None], gate: str, transposed: bool, first: int) -> None:
+    def __init__(
+        self, parameters: Sequence[Tensor | None], gate: str, transposed: bool, first: int, in_float8: bool
+    ) -> None:
         up, down, self._up_bias, self._down_bias = parameters
         assert up is not None and down is not None
         self._up, self._down = (up, down) if transposed else (up.mT, down.mT)
-        self._gate, self._transposed, self._first = GATES[gate], transposed, first
+        self._gate, self._transposed, self._first, self._in_float8 = GATES[gate], transposed, first, in_float8
         self.gradients: list[Tensor | None] = [None] * len(parameters)
         """Of the parameters, summed over the calls of ``backward``."""
 
     def open(self, tokens: RoutedTokens, rows: int) -> Opened:
         order = by_expert(tokens.indices, self._first, len(self._up), rows)
-        groups = GroupedProducts(order.ends)
-        return Opened(order, groups, groups.multiply(order.permutation.spread(tokens.x), self._up, self._up_bias))
+        sources = order.permutation.tokens
+        groups = float8_products(order.ends, sources, self._up) if self._in_float8 else GroupedProducts(order.ends)
+        return Opened(order, groups, groups.multiply(groups.operand(tokens.x, sources), self._up, self._up_bias))
 
     def close(self, tokens: RoutedTokens, opened: Opened) -> Tensor:
-        rows = opened.groups.multiply(gated(self._gate, opened.hidden), self._down, self._down_bias)
-        return opened.order.permutation.collect(rows, tokens.weights)
+        order, groups, hidden = opened
+        rows = groups.multiply(groups.operand(gated(self._gate, hidden)), self._down, self._down_bias)
+        return order.permutation.collect(rows, tokens.weights)
 
     def backward(
         self, grad: Tensor, tokens: RoutedTokens, opened: Opened, wanted: Sequence[bool]
@@ -58,20 +63,23 @@ class Stack:
         second matrix, so forward need not keep its results.
         """
         (permutation, choices, _), groups, hidden = opened
-        scales, d_rows = tokens.weights.flatten()[choices], permutation.spread(grad)
+        scales, d_rows = tokens.weights.flatten()[choices], groups.operand(grad, permutation.tokens)
         d_hidden, d_scales, scaled = gated_backward(self._gate, groups.multiply(d_rows, self._down.mT), hidden, scales)
         if self._down_bias is not None:
-            d_scales += groups.per_row(self._down_bias, len(d_rows)).mul_(d_rows).sum(1, dtype=d_scales.dtype)
+            exact = permutation.spread(grad) if self._in_float8 else d_rows
+            d_scales += groups.per_row(self._down_bias, len(exact)).mul_(exact).sum(1, dtype=d_scales.dtype)
+            self.gradients[3] = groups.sums(exact, scales, self.gradients[3]) if wanted[3] else None
+            del exact
+        self.gradients[2] = groups.sums(d_hidden, None, self.gradients[2]) if wanted[2] else None
         d_weights = torch.cat([d_scales, d_scales.new_zeros(1)])[permutation.slots].to(scales.dtype)
+        d_hidden = groups.operand(d_hidden)
         d_x = permutation.collect(groups.multiply(d_hidden, self._up.mT))
 
         def add_gradients() -> None:
-            up, down, up_bias, down_bias = self.gradients
-            self.gradients = [
-                self._outer(groups, permutation.spread(tokens.x), d_hidden, up) if wanted[0] else None,
-                self._outer(groups, scaled, d_rows, down) if wanted[1] else None,
-                groups.sums(d_hidden, None, up_bias) if wanted[2] else None,
-                groups.sums(d_rows, scales, down_bias) if wanted[3] else None,
+            up, down = self.gradients[:2]
+            self.gradients[:2] = [
+                self._outer(groups, groups.operand(tokens.x, permutation.tokens), d_hidden, up) if wanted[0] else None,
+                self._outer(groups, groups.operand(scaled), d_rows, down) if wanted[1] else None,
             ]
 
         return d_x, d_weights, add_gradients
