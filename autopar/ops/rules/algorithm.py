@@ -95,19 +95,19 @@ class Expansion:
         *args: Any,
         results: TensorMeta | Sequence[TensorMeta | None],
         work: Work,
-    ) -> list[Made]:
+    ) -> list[Made | None]:
         """Call ``function``, which returns one tensor or, for a sequence of ``results``, a sequence."""
         is_single = isinstance(results, TensorMeta)
         metas = (results,) if isinstance(results, TensorMeta) else tuple(results)
         return self._append(Part(function, args, {}, metas, not is_single, work))
 
-    def add_own_call(self) -> list[Made]:
+    def add_own_call(self) -> list[Made | None]:
         return self._append(self._own())
 
-    def _append(self, part: Part) -> list[Made]:
+    def _append(self, part: Part) -> list[Made | None]:
         self.parts.append(part)
-        self._count += len(part.results)
-        return [Made(number) for number in range(self._count - len(part.results), self._count)]
+        first, self._count = self._count, self._count + len(part.results)
+        return [meta and Made(number) for number, meta in enumerate(part.results, first)]
 
 
 @dataclass(frozen=True, eq=False)

@@ -84,11 +84,9 @@ def _expand(is_ring: bool, local: Local, expansion: Expansion) -> list[Made | No
     borders = borders_of(local, "q", query.shape[2]), borders_of(local, "k", key.shape[2])
     unit = product(full for full, _, _ in local.pieces("k")[1:])
     sharing = Sharing(is_ring, is_balanced, local.axes("q"), *borders, unit)
-    results = [meta and TensorMeta(local.result_shape(i), meta.dtype) for i, meta in enumerate(local.call.results)]
     function = shared_attention if local.call.target is attention else shared_attention_backward
     work = _work(local.at((0,) * len(local.mesh)), sharing)
-    made = expansion.add(function, Given.COMM, list(sharing), *local.args, results=results, work=work)  # type: ignore[arg-type]
-    return [item if meta else None for item, meta in zip(made, results, strict=True)]
+    return expansion.add(function, Given.COMM, list(sharing), *local.args, results=local.results(), work=work)  # type: ignore[arg-type]
 
 
 def _work(local: Local, sharing: Sharing) -> Work:

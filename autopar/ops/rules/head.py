@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from autopar.ir.graph import TensorMeta
 from autopar.ir.layout.sizes import Size, product
 from autopar.ops.kernels.head import Head, head_loss, rescaled, rescaled_in_place, rows_at_once, split_head_loss
 from autopar.ops.rules.algorithm import Algorithm, Expansion, Given, Made, Traffic, Work
@@ -34,12 +33,10 @@ def _expand(local: Local, expansion: Expansion) -> list[Made | None]:
         traffic=tuple(Traffic("all_reduce", axis, 8 * chunk_rows, chunks) for axis in local.reconciled),
         host_waits=not isinstance(head.x.shape[0], int),  # Rows that vary are worth counting, also in a replay.
     )
-    results = [meta and TensorMeta(local.result_shape(i), meta.dtype) for i, meta in enumerate(local.call.results)]
     call: Any = (head_loss,)
     if local.reconciled:
         call = split_head_loss, Given.COMM, local.reconciled, local.offset("v"), head.weight.shape[0]
-    made = expansion.add(*call, *local.args, results=results, work=work)
-    return [item if meta else None for item, meta in zip(made, results, strict=True)]
+    return expansion.add(*call, *local.args, results=local.results(), work=work)
 
 
 def _all_have_classes(local: Local) -> bool:

@@ -27,9 +27,8 @@ def _loop(call: Call) -> Rule:
         sizes = {letter: sympy.sympify(size) for letter, size in body.letters(shapes, is_backward).items()}
         return plain(sympy.expand(sympy.sympify(amount).xreplace(sizes)))
 
-    def expand(local: Local, expansion: Expansion) -> list[Made]:
+    def expand(local: Local, expansion: Expansion) -> list[Made | None]:
         shapes = [local.operand_shape(index) for index in range(len(call.operands))]
-        results = [meta and TensorMeta(local.result_shape(i), meta.dtype) for i, meta in enumerate(call.results)]
         work = Work(
             flops=at(body.steps * routine.flops, shapes),
             moved_bytes=at(body.steps * routine.moved_bytes, shapes),
@@ -38,7 +37,7 @@ def _loop(call: Call) -> Rule:
             kernels=body.steps * routine.kernels,
             scratch_bytes=at(routine.made_bytes, shapes),
         )
-        return expansion.add(call.target, *local.args, results=results, work=work)
+        return expansion.add(call.target, *local.args, results=local.results(), work=work)
 
     equation = list(map(_letters, body.operands(is_backward))), list(map(_letters, body.results(is_backward)))
     return Rule(equation, flops=at(body.steps * routine.flops, [meta.shape for meta in call.operands]), expand=expand)

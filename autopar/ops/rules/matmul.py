@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from typing import Any
+
 from autopar.ir.layout.sizes import divide, product
-from autopar.ops.kernels import shares
+from autopar.ops.kernels import products, shares
 from autopar.ops.rules.letters import argument, aten, broadcast, by_name, ops
+from autopar.ops.rules.overlap import in_pieces
 from autopar.ops.rules.rule import Call, Dims, Local, LocalCall, Rule, rule
 
 PRODUCTS = {
@@ -35,16 +39,29 @@ def _flops(call: Call, left: str, right: str) -> int:
 @rule(*PRODUCTS)
 def matmul(call: Call) -> Rule:
     left, right, out = PRODUCTS[call.target]
-    return Rule(([_dims(left), _dims(right)], [_dims(out)]), linear=[[0], [1]], flops=_flops(call, left, right))
+    found = Rule(([_dims(left), _dims(right)], [_dims(out)]), linear=[[0], [1]], flops=_flops(call, left, right))
+    return _of_two_matrices(call, found) if call.target is aten.mm.default else found
 
 
 @rule(*PRODUCTS_WITH_BIAS)
 def matmul_with_bias(call: Call) -> Rule:
     left, right, out = PRODUCTS_WITH_BIAS[call.target]
     operands = [broadcast(_dims(out), call.operands[0]), _dims(left), _dims(right)]
-    reuses = {0: aten.addmm_.default} if call.target is aten.addmm.default else {}
-    flops = _flops(call, left, right)
-    return Rule((operands, [_dims(out)]), linear=[[0, 1], [0, 2]], added=[0], flops=flops, reuses=reuses)
+    found = Rule((operands, [_dims(out)]), linear=[[0, 1], [0, 2]], added=[0], flops=_flops(call, left, right))
+    return (
+        _of_two_matrices(call, found, reuses={0: aten.addmm_.default}) if call.target is aten.addmm.default else found
+    )
+
+
+def _of_two_matrices(call: Call, plain: Rule, **changes: Any) -> Rule:
+    """With the kernel and the algorithms that only these products have."""
+
+    def in_aligned_blocks(local: Local) -> LocalCall:
+        if local.kwargs or not products.has_ragged_rows(local.result_shape()[1], call.operands[-1].dtype):
+            return call.target, local.args, local.kwargs
+        return products.mm_in_aligned_blocks, (*local.args[-2:], *local.args[:-2]), {}
+
+    return replace(plain, local=in_aligned_blocks, algorithms=in_pieces(call), **changes)
 
 
 @rule(*ops("_grouped_mm"))

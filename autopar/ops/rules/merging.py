@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from autopar.ir.graph import TensorMeta
 from autopar.ir.layout.sizes import product
 from autopar.ops.rules.algorithm import Algorithm, Expansion, Given, Made, Traffic, Work
 from autopar.ops.rules.rule import Local
@@ -14,15 +13,16 @@ MERGE = "merge"
 
 def merging(how: str, letters: Sequence[str]) -> Algorithm[Local]:
     def expand(local: Local, expansion: Expansion) -> list[Made | None]:
-        results: list[Made | None] = [*expansion.add_own_call()]
-        for index, meta in enumerate(local.call.results):
-            for axis in local.reconciled if meta else ():
-                assert meta is not None
-                mine = TensorMeta(local.result_shape(index), meta.dtype)
-                traffic = Traffic("all_reduce", axis, product((*mine.shape, mine.dtype.itemsize)))
-                work = Work(kernels=0, traffic=(traffic,))
+        results = expansion.add_own_call()
+        for index, meta in enumerate(local.results()):
+            if meta is None:
+                continue
+            for axis in local.reconciled:
+                work = Work(
+                    kernels=0, traffic=(Traffic("all_reduce", axis, product((*meta.shape, meta.dtype.itemsize))),)
+                )
                 (results[index],) = expansion.add(
-                    "combine", Given.COMM, results[index], axis, how, results=mine, work=work
+                    "combine", Given.COMM, results[index], axis, how, results=meta, work=work
                 )
         return results
 

@@ -103,7 +103,7 @@ def _image(call: Call) -> list[str]:
     return ["n", "c", *(f"s{dim}" for dim in range(2, call.operands[0].ndim))]
 
 
-def _merge_moments(local: Local, expansion: Expansion) -> list[Made]:
+def _merge_moments(local: Local, expansion: Expansion) -> list[Made | None]:
     rows, channels, *space = local.operand_shape(0)
     meta: Any = local.call.results[0]
     size_bytes, traffic = product((3, channels, meta.dtype.itemsize)), []

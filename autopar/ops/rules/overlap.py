@@ -39,7 +39,7 @@ def _has_few_runs(view: RankView) -> bool:
     return runs is not None and isinstance(runs[0], int) and runs[0] <= _MOST_RUNS
 
 
-def _expand(kernel: Callable[..., Any], view: RankView, expansion: Expansion) -> list[Made]:
+def _expand(kernel: Callable[..., Any], view: RankView, expansion: Expansion) -> list[Made | None]:
     runs, (axis,), is_gather = _runs(view), view.reconciled, kernel is gather_and_multiply
     assert runs is not None
     *bias, x, weight = view.args

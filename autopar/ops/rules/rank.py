@@ -68,6 +68,9 @@ class RankView:
         assert meta is not None
         return self.specs[len(self.call.operands) + index].local_shape(meta.shape, self.mesh, self.coordinate)
 
+    def results(self) -> list[TensorMeta | None]:
+        return [meta and TensorMeta(self.result_shape(i), meta.dtype) for i, meta in enumerate(self.call.results)]
+
 
 def borders_of(local: Local, letter: str, length: Size) -> list[Size]:
     """Where each rank's piece of a ``contiguous`` letter starts, and where the last ends."""
@@ -82,8 +85,7 @@ def expand(view: RankView, device: torch.device) -> Expansion:
     """The calls that one rank makes: the option's algorithm, or else the local call alone."""
 
     def own() -> Part:
-        metas = tuple(meta and TensorMeta(view.result_shape(i), meta.dtype) for i, meta in enumerate(view.call.results))
-        return Part(*local_call(view, device), metas, not _is_single(view.call), None)
+        return Part(*local_call(view, device), tuple(view.results()), not _is_single(view.call), None)
 
     expansion = Expansion(own, device)
     add_parts = view.algorithm.expand if view.algorithm else view.rule.expand

@@ -70,6 +70,9 @@ class Local(Protocol):
 
     def result_shape(self, index: int = 0) -> Shape: ...
 
+    def results(self) -> list[TensorMeta | None]:
+        """The call's, at this rank's sizes."""
+
 
 @dataclass(frozen=True)
 class Rule:

@@ -8,7 +8,6 @@ from typing import Any
 
 import sympy
 
-from autopar.ir.graph import TensorMeta
 from autopar.ir.layout.sizes import Size, divide, plain, product
 from autopar.ops.kernels.library import wide
 from autopar.ops.kernels.scans import (
@@ -47,9 +46,7 @@ def _expand(
     call, shared = local.call, ()
     if local.reconciled:
         shared = (Given.COMM, list(local.axes("t")), borders_of(local, "t", call.operands[0].shape[1]))  # type: ignore[assignment]
-    results = [meta and TensorMeta(local.result_shape(i), meta.dtype) for i, meta in enumerate(call.results)]
-    made = expansion.add(function, *shared, *local.args, results=results, work=work(local))
-    return [item if meta else None for item, meta in zip(made, results, strict=True)]
+    return expansion.add(function, *shared, *local.args, results=local.results(), work=work(local))
 
 
 def _rows_and_positions(call: Call) -> dict[str, Any]:
