@@ -3,10 +3,14 @@
 A segment is cut into stretches. With prefetching, a stretch is one or more whole blocks, and runs as: wait for its own
 gathers, start those of the next, compute, wait for the previous reductions, start its own. Without, a stretch holds
 about one bucket of traffic, and every transfer is waited for at once.
+
+NCCL starts a rank's kernels in the order of their launches, so a collective that the device waits for would queue
+behind all of a side stream's buckets but the last. Beside such collectives, all that takes one path is one launch.
 """
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -16,6 +20,7 @@ import torch
 
 from autopar.codegen.code import Code, Instruction, Register, Segment, Shipment
 from autopar.codegen.lower import Target
+from autopar.codegen.verify import collectives
 from autopar.ir.program import gradient_key
 from autopar.job.comm.transfer import Transfer
 from autopar.ops.rules.algorithm import Given
@@ -75,8 +80,10 @@ class _Placer:
 
     def parts(self, segment: Segment) -> list[Segment]:
         stretches = self._cut(segment)
-        gathers = [self._transfers("gather", stretch.gathers, stretch) for stretch in stretches]
         lag = int(self._settings.prefetch)
+        has_queue = lag and self._target.device.type == "cuda"
+        blocks = [bool(has_queue) and any(any(collectives(i)) for i in each.instructions) for each in stretches]
+        gathers = [self._transfers("gather", s.gathers, s, any(blocks[n - 1 : n])) for n, s in enumerate(stretches)]
         parts: list[Segment] = []
         reducing: list[Instruction] = []
         for number, stretch in enumerate(stretches):
@@ -85,7 +92,7 @@ class _Placer:
             part.instructions += _prepared(gathers[number + 1]) if lag and number + 1 < len(stretches) else []
             part.instructions += stretch.instructions
             self._finish(reducing, part)
-            reducing = self._transfers("reduce", stretch.reductions, stretch)
+            reducing = self._transfers("reduce", stretch.reductions, stretch, any(blocks[number + 1 : number + 2]))
             part.instructions += reducing
             if not lag or stretch is stretches[-1]:
                 self._finish(reducing, part)
@@ -127,8 +134,9 @@ class _Placer:
         return max(sizes) * shipment.wire_dtype.itemsize // shipment.parameter.meta.dtype.itemsize
 
     def _transfers(
-        self, role: Literal["gather", "reduce"], shipments: Sequence[Shipment], stretch: _Stretch
+        self, role: Literal["gather", "reduce"], shipments: Sequence[Shipment], stretch: _Stretch, is_in_the_way: bool
     ) -> list[Instruction]:
+        """They are ``is_in_the_way`` if blocking collectives are launched while they run."""
         buckets: list[list[Shipment]] = []
         filling: dict[tuple, tuple[list[Shipment], int]] = {}
         for shipment in shipments:
@@ -138,15 +146,18 @@ class _Placer:
                 (shipment.policy.offload, shipment.policy.defer if role == "reduce" else self._is_kept(shipment)),
             )
             size_bytes = self._size_bytes(shipment) if shipment.steps else 0
-            if size_bytes > self._settings.bucket_bytes / 2:
+            limit = math.inf if is_in_the_way and not shipment.policy.offload else self._settings.bucket_bytes
+            if size_bytes > limit / 2:
                 buckets.append([shipment])
                 continue
             bucket, filled = filling.get(key, ([], 0))
-            if not bucket or filled + size_bytes > self._settings.bucket_bytes:
+            if not bucket or filled + size_bytes > limit:
                 bucket, filled = [], 0
                 buckets.append(bucket)
             bucket.append(shipment)
             filling[key] = (bucket, filled + size_bytes)
+        if is_in_the_way:
+            buckets.sort(key=lambda bucket: sum(self._size_bytes(each) for each in bucket if each.steps))
         block = stretch.instructions[0].block if stretch.instructions else 0
         return [self._start(role, bucket, block) for bucket in buckets]
 

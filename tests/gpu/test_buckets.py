@@ -27,6 +27,11 @@ def check():
         torch.testing.assert_close(channel.all_gather(list(own), cuts, wire), [x.to(wire) for x in wholes])
         sums = channel.reduce_scatter(list(wholes), cuts, wire, torch.float32)
         torch.testing.assert_close(sums, [x.to(wire).float() * 2 for x in own])
+        owned = [number != 2 for number in range(len(wholes))]
+        given = [x.clone() for x in wholes]
+        sums = channel.all_reduce(list(given), owned, wire, torch.float32)
+        torch.testing.assert_close(sums, [x.to(wire).float() * 2 for x in wholes])
+        assert sums[0] is given[0] and torch.equal(given[2], wholes[2])
 
 
 def test_a_bucket_of_large_and_small_tensors():

@@ -30,8 +30,8 @@ def test_equal_work_costs_the_same_accumulated_or_in_micro_batches(cluster, opti
     assert accumulated.peak_memory == pytest.approx(split.peak_memory, rel=0.05)
 
 
-def transfer(lane, link, name):
-    return Activity(lane, 0, 2.0, {link: 2.0}, last_s=2.0, handle=name)
+def transfer(lane, link, name, time_s=2.0):
+    return Activity(lane, 0, time_s, {link: time_s}, last_s=time_s, handle=name)
 
 
 @pytest.mark.parametrize(
@@ -48,12 +48,37 @@ def transfer(lane, link, name):
             for work in [Activity("compute", 0, 3.0)]
             for rest in ((False, 5), (True, 7))
         ),
+        (
+            [transfer("reduce", "between", 1), transfer("gather", "between", 2), transfer("blocking", "inside", None)]
+            + [Activity("compute", 0, 3.0)],
+            True,
+            5,
+        ),
+        (
+            [transfer("reduce", "between", 1, 8.0), transfer("gather", "between", 2), Activity("wait", 0, handle=2)]
+            + [Activity("compute", 0, 7.0)],
+            True,
+            11,
+        ),
     ],
 )
 def test_streams_and_links_are_shared(activities, is_ordered, end_s):
     rank = Rank(is_ordered)
     rank.run(activities, ("always",))
     assert rank.idle_s == end_s
+
+
+@pytest.mark.parametrize("zero", [0, 2, 3])
+def test_the_order_of_launches_costs_tensor_parallelism_little(zero):
+    model, inputs = transformer(8, 2048, width=4096, heads=16, layers=4)
+    cluster, strategy = preset("h100", (4, 8)), manual(dp=4, tp=8, zero=zero)
+
+    def work(joint, mesh, cluster, options, **names):
+        clusters = (cluster, replace(cluster, launches_in_order=False))
+        return [planner.make_plan(joint, mesh, each, options, **names).step_time for each in clusters]
+
+    ordered_s, free_s = on_trace(model, cluster, inputs, {"strategy": strategy, "precision": "bf16"}, work)
+    assert ordered_s < 1.03 * free_s
 
 
 def test_no_step_is_shorter_than_its_traffic_on_one_link():

@@ -46,8 +46,9 @@ class Done(NamedTuple):
 class Rank:
     """Each side stream runs its transfers in turn, and a link carries one rank's bytes at one rate, whoever sends.
 
-    Traffic that a device waits for goes first, and delays what else is on its links. With ``is_ordered``, collectives
-    start in the order of their launches, over all streams.
+    Traffic that a device waits for goes first, and delays what else is on its links. A transfer that is shorter than
+    what is left of another shares the link with it. With ``is_ordered``, a collective starts only once those launched
+    before it have, over all streams; one that is slowed on its link has started.
     """
 
     def __init__(self, is_ordered: bool, awaits_update: bool = False) -> None:
@@ -94,13 +95,15 @@ class Rank:
         start_s = max(start_s, free.get(lane, 0), free[_LAUNCH] if is_ordered else 0)
         end_s = start_s + activity.time_s
         for link, load_s in activity.loads.items():
-            if lane in ("gather", "reduce"):
+            is_beside = lane in ("gather", "reduce")
+            if is_beside and start_s + load_s >= free[link]:
                 free[link] = max(free[link], self.now) + load_s
                 end_s = max(end_s, free[link])
             else:
                 self._push_in(link, start_s, load_s)
+                end_s = max(end_s, start_s + 2 * load_s * is_beside)
         if is_ordered:
-            free[_LAUNCH] = end_s - (activity.last_s or 0)
+            free[_LAUNCH] = start_s + activity.time_s - (activity.last_s or 0)
         if lane == "blocking":
             self.now = end_s
         else:

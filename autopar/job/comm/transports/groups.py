@@ -30,7 +30,7 @@ class Group(Protocol):
 
     def reduce_scatter(self, buffers: Sequence[Tensor]) -> list[Tensor]: ...
 
-    def all_reduce(self, x: Tensor) -> None: ...
+    def all_reduce(self, *xs: Tensor) -> None: ...
 
     def fill_in(self, x: Tensor) -> None:
         """Give all ranks each element that one of them has, and that is zero on the others."""
@@ -66,17 +66,17 @@ class RealGroup:
         issue(self._together, _reduce_scatter, pairs)
         return [total.to(dtype) for total in totals]
 
-    def _together(self, collective: Callable[..., Any], pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
-        with coalescing(self._group) if len(pairs) > 1 else nullcontext():
-            for result, operand in pairs:
-                collective(result, operand, group=self._group)
+    def _together(self, collective: Callable[..., Any], calls: Sequence[tuple[Tensor, ...]]) -> None:
+        with coalescing(self._group) if len(calls) > 1 else nullcontext():
+            for tensors in calls:
+                collective(*tensors, group=self._group)
 
-    def all_reduce(self, x: Tensor) -> None:
-        total = x.int() if x.dtype == torch.int16 else x  # No backend adds int16.
-        if x.numel():
-            issue(c10d.all_reduce, _real(total), group=self._group)
-        if total is not x:
-            x.copy_(total)
+    def all_reduce(self, *xs: Tensor) -> None:
+        totals = [x.int() if x.dtype == torch.int16 else x for x in xs]  # No backend adds int16.
+        issue(self._together, c10d.all_reduce, [(_real(total),) for total in totals if total.numel()])
+        for x, total in zip(xs, totals, strict=True):
+            if total is not x:
+                x.copy_(total)
 
     def fill_in(self, x: Tensor) -> None:
         self.all_reduce(as_bytes(x))
@@ -115,9 +115,8 @@ class MirrorGroup:
         issue(_multiply_each, pairs, True if buffers[0].dtype == torch.bool else self.count)
         return [total for total, _ in pairs]
 
-    def all_reduce(self, x: Tensor) -> None:
-        if x.dtype != torch.bool:
-            issue(Tensor.mul_, x, self.count)
+    def all_reduce(self, *xs: Tensor) -> None:
+        issue(_multiply_each, [(x, x) for x in xs if x.dtype != torch.bool], self.count)
 
     def fill_in(self, x: Tensor) -> None:
         pass

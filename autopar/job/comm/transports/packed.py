@@ -90,16 +90,20 @@ class PackedChannel(Channel):
     def all_reduce(
         self, xs: list[Tensor], owned: Sequence[bool], wire: torch.dtype, dtype: torch.dtype
     ) -> list[Tensor]:
-        if len(xs) == 1 and owned[0] and is_plain(xs[0], wire):
-            self._group.all_reduce(xs[0].view(-1))
-            return [xs[0].to(dtype)]
-        widths, shapes, scale = [x.numel() for x in xs], [x.shape for x in xs], self._scale(xs, wire)
-        reusable = [x if mine and is_plain(x, dtype) else None for x, mine in zip(xs, owned, strict=True)]
-        total = xs[0].new_empty(sum(widths), dtype=wire)
-        _copy(slots(total, xs), xs, scale)
+        least, numbers = ALONE_BYTES * (len(xs) > 1), range(len(xs))
+        sums = {n: xs[n] for n in numbers if owned[n] and is_plain(xs[n], wire) and xs[n].nbytes >= least}
+        buffers, pack = [x.view(-1) for x in sums.values()], [n for n in numbers if n not in sums]
+        widths, shapes = [xs[n].numel() for n in pack], [xs[n].shape for n in pack]
+        reusable = [xs[n] if owned[n] and is_plain(xs[n], dtype) else None for n in pack]
+        scale = self._scale(_of(xs, pack), wire)
+        if pack:
+            buffers.append(xs[0].new_empty(sum(widths), dtype=wire))
+            _copy(slots(buffers[-1], _of(xs, pack)), _of(xs, pack), scale)
         xs.clear()
-        self._group.all_reduce(total)
-        return _unpack(total, widths, shapes, dtype, scale, reusable)
+        self._group.all_reduce(*buffers)
+        if pack:
+            sums.update(zip(pack, _unpack(buffers[-1], widths, shapes, dtype, scale, reusable), strict=True))
+        return [sums[n].to(dtype) for n in numbers]
 
     def all_to_all(
         self, xs: list[Tensor], joins: Sequence[Cut], parts: Sequence[Cut], wire: torch.dtype
