@@ -1,29 +1,39 @@
-"""Let the product that makes a weight's gradient add it to that of earlier micro-batches, in one kernel."""
+"""Let the product that makes a weight's gradient add it to that of earlier micro-batches or calls, in one kernel."""
 
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator
 
 import torch
 
-from autopar.codegen.code import Code, Shipment
+from autopar.codegen.code import Code, Instruction, Shipment
 from autopar.ops.rules.algorithm import Given
+from autopar.plan.options import Options
 
 _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.mm.dtype)
 
 
-def accumulate_in_products(code: Code) -> None:
-    """For one chunk. It only saves memory, so the planner's simulation still holds."""
+def products_add(options: Options, microbatches: int) -> bool:
+    """Inductor's regions and CUDA graphs fix where a product writes."""
+    return microbatches * options.accumulation > 1 and options.backend != "inductor" and not options.cuda_graphs
+
+
+def adding_products(code: Code, has_totals: bool) -> Iterator[tuple[Instruction, Instruction, Shipment]]:
+    """Each of one chunk's, with its reduction. Only a call that ``has_totals`` sums gradients that are not put off."""
     readers = Counter(register.owner for each in code.instructions() for register in each.inputs)
     readers.update(register.owner for segment in code.segments for register in segment.exports.values())
-    shipments = {s.source: s for each in code.instructions() if each.role == "reduce" for s in each.shipments}
-    for instruction in (each for each in code.instructions() if each.function in _PRODUCTS):
-        (result,) = instruction.outputs
-        if result in shipments and readers[result] == 1 and _is_summed_as_it_is(shipment := shipments[result]):
-            instruction.function = "add_product"
-            instruction.args = (Given.SUMS, shipment.name, shipment.policy.defer, *instruction.args)
+    makers = {each.outputs[0]: each for each in code.instructions() if each.function in _PRODUCTS}
+    for start in (each for each in code.instructions() if each.role == "reduce"):
+        for shipment in start.shipments:
+            stays = shipment.policy.defer or (has_totals and not (shipment.steps or shipment.policy.offload))
+            source = shipment.source
+            is_cast = len({source.dtype, shipment.wire_dtype, shipment.result.dtype}) > 1
+            if stays and not is_cast and source in makers and readers[source] == 1:
+                yield makers[source], start, shipment
 
 
-def _is_summed_as_it_is(shipment: Shipment) -> bool:
-    stays = shipment.policy.defer or not (shipment.steps or shipment.policy.offload)
-    return stays and shipment.source.dtype == shipment.wire_dtype == shipment.result.dtype
+def accumulate_in_products(code: Code, has_totals: bool) -> None:
+    for product, start, shipment in list(adding_products(code, has_totals)):
+        product.function = "add_product"
+        product.args = (Given.SUMS, start.args[-2], start.shipments.index(shipment), *product.args)

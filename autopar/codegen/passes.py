@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from autopar.base.errors import OptionError
-from autopar.codegen.accumulate import accumulate_in_products
+from autopar.codegen.accumulate import accumulate_in_products, products_add
 from autopar.codegen.buckets import place_transfers
 from autopar.codegen.chunks import ChunkLowering, OnceLowering, split_weight_gradients
 from autopar.codegen.code import CallCode, Code
@@ -71,8 +71,8 @@ def generate(target: Target, decisions: Decisions, options: Options, stage: int)
     for each in code.chunks.values():
         if options.backend == "inductor":
             outline(each, space.mesh, padded, widths)
-        elif pipeline.microbatches > 1 and not options.cuda_graphs:
-            accumulate_in_products(each)
+        if products_add(options, pipeline.microbatches):
+            accumulate_in_products(each, pipeline.microbatches > 1)
     segments: dict[tuple[str, int], list[fx.GraphModule]] = {}
     sizes: dict[sympy.Basic, str] = {}
     padded_keys = {node.name for node in joint.sources if depends(node.meta["value"], padded)}

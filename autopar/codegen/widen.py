@@ -25,12 +25,16 @@ def _can_widen(product: object, dtype: torch.dtype, device: torch.device) -> boo
     return product in _PRODUCTS and dtype in (torch.bfloat16, torch.float16) and has_fp32_products(operands, device)
 
 
-def is_widened(gradient: Value, wire_dtype: torch.dtype, device: torch.device) -> bool:
-    """What the cost model expects of ``widen_gradients``."""
+def maker_of(gradient: Value) -> object:
+    """The operator that computes it, views apart."""
     while gradient.op is not None and gradient.op.operator.is_view:
         gradient = gradient.op.reads[0].base
-    product = gradient.op and gradient.op.node.target
-    return wire_dtype == torch.float32 and _can_widen(product, gradient.meta.dtype, device)
+    return gradient.op and gradient.op.node.target
+
+
+def is_widened(gradient: Value, wire_dtype: torch.dtype, device: torch.device) -> bool:
+    """What the cost model expects of ``widen_gradients``."""
+    return wire_dtype == torch.float32 and _can_widen(maker_of(gradient), gradient.meta.dtype, device)
 
 
 def widen_gradients(segment: Segment, device: torch.device) -> None:

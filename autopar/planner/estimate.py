@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from autopar.codegen.accumulate import products_add
 from autopar.job.hardware.cluster import Cluster
 from autopar.job.hardware.parts import Axis
 from autopar.ops.rules.experts import CAPACITY, IMBALANCE
@@ -108,7 +109,8 @@ class Estimator:
         reduce_s = state.reduce_s + offload * state.trained / cluster.host_bandwidth
         regather_s = gather_s * (d.zero == 3)
         bandwidth = cluster.host_memory_bandwidth if offload else cluster.memory_bandwidth
-        adding_s = 3 * (state.trained / bandwidth if d.zero >= 2 else state.unreduced / cluster.memory_bandwidth)
+        passes = 1 if products_add(self._options, count) else 3
+        adding_s = 3 * state.trained / bandwidth if d.zero >= 2 else passes * state.unreduced / cluster.memory_bandwidth
         first_s = beside(forward_s, gather_s) + beside(backward_s, regather_s + reduce_s)
         later_s = beside(forward_s, regather_s) + beside(backward_s, regather_s + reduce_s * (d.zero >= 2))
         call_s = first_s + (count - 1) * (later_s + adding_s)

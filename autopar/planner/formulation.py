@@ -19,9 +19,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from autopar.codegen.accumulate import products_add
 from autopar.codegen.lower import Target, stored_dtype
 from autopar.codegen.narrow import gathered_dtype
-from autopar.codegen.widen import is_widened
+from autopar.codegen.widen import is_widened, maker_of
 from autopar.ir.graph import TensorMeta
 from autopar.ir.layout.spec import ShardingSpec
 from autopar.plan.options import Options
@@ -264,9 +265,16 @@ class Formulation:
         builder.add("optimizer", kind.side, ~is_queued * count * updated_mib * MIB / bandwidth * US)
         builder.add("host update", kind.side, is_queued * count * (updated_mib + stored_mib) * MIB / bandwidth * US)
         # Each gradient but the first is added to the others: before a reduction that is put off, after any other.
-        passes = 2 + made.itemsize / stored.itemsize
+        # A product that makes a gradient which stays as it is only reads their sum as well.
+        is_added = maker_of(gradient) is torch.ops.aten.mm.default and made == wire == stored
+        is_added &= products_add(self.options, microbatches)
+        stays = np.array(
+            [[policy.storage == spec and not policy.offload for spec in specs] for policy in kind.policies]
+        )
+        passes = 1 if is_added else 2 + made.itemsize / stored.itemsize
         unreduced_s = passes * self.pricing.sizes_mib(kind.stored, specs) * MIB / self.cluster.memory_bandwidth
-        adding_s = count * np.where(defer[:, None], unreduced_s, (3 * stored_mib * MIB / bandwidth)[:, None])
+        reduced_s = (3 * stored_mib * MIB / bandwidth)[:, None]
+        adding_s = count * np.where(defer[:, None] | stays & (microbatches > 1), unreduced_s, reduced_s)
         builder.add_pair("compute backward", kind.side, side, adding_s * (self._scale - US))
 
     def _transfer_times(self, kind: ParameterClass, specs: list[ShardingSpec], ends: Ends) -> np.ndarray:

@@ -13,6 +13,7 @@ import torch
 from autopar.base.errors import AutoparError, InfeasibleError, OptionError
 from autopar.base.garbage import collected_rarely
 from autopar.base.units import format_bytes
+from autopar.codegen.accumulate import products_add
 from autopar.codegen.lower import Target
 from autopar.codegen.passes import generate
 from autopar.ir.graph import Joint
@@ -221,11 +222,11 @@ def _with_memory(plan: Plan, memory: Memory) -> Plan:
 def _with_graphs(joint: Joint, plan: Plan, memory: Memory, options: Options) -> Plan:
     """``cuda_graphs="auto"`` turns them on where nothing is offloaded, and their memory is to spare.
 
-    A recording cannot start a stage's gathers early, and packed tokens must be rounded up to fit one. So those
-    replay only where a slow host would not keep up with the kernels.
+    A recording cannot start a stage's gathers early, nor add gradients within their products, and packed tokens must
+    be rounded up to fit one. So those replay only where a slow host would not keep up with the kernels.
     """
     host_share = plan.launches * HOST_S_PER_OPERATOR / max(sum(plan.kernel_times.values()), 1e-9)
-    if (joint.packings or plan.stages > 1) and host_share < 1:
+    if (joint.packings or plan.stages > 1 or products_add(options, plan.microbatches)) and host_share < 1:
         return plan
     fullest = with_graph_pools(memory)
     is_decided = options.cuda_graphs is not None or plan.settings.get("cuda_graphs") is True

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import autopar
-from autopar.runtime.execute.transfers import Totals
+from autopar.job.comm.sums import Sums
 from tests.planner.models import Block
 from tests.runtime.tools import assert_close, assert_same, compiled
 
@@ -106,13 +106,13 @@ def assert_arranged(model, stages=1, microbatches="auto", strategy=None, **_):
 @contextlib.contextmanager
 def products_added():
     """The names of the parameters whose gradient a product adds to an earlier one."""
-    names, seen, add_product = set(), {}, Totals.add_product
+    names, seen, add_product = set(), {}, Sums.add_product
 
-    def noting(self, name, *args):
-        result = add_product(self, name, *args)
+    def noting(self, transfer, index, *args):
+        name, result = transfer.names[index], add_product(self, transfer, index, *args)
         names.update([name] if name in seen and result.is_set_to(seen[name]) else [])
         seen[name] = result
         return result
 
-    with patch.object(Totals, "add_product", noting):
+    with patch.object(Sums, "add_product", noting):
         yield names

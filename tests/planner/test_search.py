@@ -16,12 +16,17 @@ preset = autopar.Cluster.preset
 
 @pytest.mark.parametrize(
     ("cluster", "options"),
-    [(preset("h100", 64, 100), {}), (preset("cpu", 2), {}), (preset("l40s", 2), {"offload": True})],
+    [
+        (preset("h100", 64, 100), {}),
+        (preset("cpu", 2), {}),
+        (preset("l40s", 2), {"offload": True}),
+        (preset("h100", 8), {"strategy": "ddp"}),
+    ],
 )
 def test_equal_work_costs_the_same_accumulated_or_in_micro_batches(cluster, options):
     def planned(rows, **way):
         model, inputs = transformer(rows, 2048, width=2048, heads=16, layers=4)
-        return autopar.solve(model, cluster, inputs, strategy="zero3", memory="9TiB", **options, **way)
+        return autopar.solve(model, cluster, inputs, memory="9TiB", **{"strategy": "zero3"} | options, **way)
 
     rows = cluster.shape[0]
     accumulated, split = planned(rows, accumulation=2, microbatches=1), planned(2 * rows, microbatches=2)
@@ -49,14 +54,22 @@ def transfer(lane, link, name, time_s=2.0):
             for rest in ((False, 5), (True, 7))
         ),
         (
-            [transfer("reduce", "between", 1), transfer("gather", "between", 2), transfer("blocking", "inside", None)]
-            + [Activity("compute", 0, 3.0)],
+            [
+                transfer("reduce", "between", 1),
+                transfer("gather", "between", 2),
+                transfer("blocking", "inside", None),
+                Activity("compute", 0, 3.0),
+            ],
             True,
             5,
         ),
         (
-            [transfer("reduce", "between", 1, 8.0), transfer("gather", "between", 2), Activity("wait", 0, handle=2)]
-            + [Activity("compute", 0, 7.0)],
+            [
+                transfer("reduce", "between", 1, 8.0),
+                transfer("gather", "between", 2),
+                Activity("wait", 0, handle=2),
+                Activity("compute", 0, 7.0),
+            ],
             True,
             11,
         ),

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import autopar
 from autopar.job.comm.communicator import Comm
+from tests.pipeline.models import products_added
 from tests.runtime.tools import Heads, assert_close, assert_sharded, compiled, data, mlp, on_both, ranks, twins, whole
 
 
@@ -176,6 +177,9 @@ def test_accumulation_with_no_sync(strategy):
         ("quiet", "first", "sync"),
     ):
         on_both(plain, model, loop(*steps))
+    with products_added() as added:
+        on_both(plain, model, loop("quiet", "quiet", "sync"))
+    assert added
     assert bytes_sent("quiet", "quiet", "sync") < bytes_sent("sync", "sync", "sync")
 
     def step_without_sync(module):

@@ -22,6 +22,15 @@ class Sums:
         """Whether ``start`` would only start the reduction."""
         return not (self.defers and transfer.deferrable) and transfer not in self._held
 
+    def add_product(self, transfer: Transfer, index: int, left: Tensor, right: Tensor, *dtype: torch.dtype) -> Tensor:
+        """A summand of one of the reduction's gradients, or the sum itself if there is one to add it to."""
+        if (total := self._total(transfer, index)) is None:
+            return torch.mm(left, right, *dtype)
+        return torch.addmm(total, left, right, *dtype, out=total)
+
+    def _total(self, transfer: Transfer, index: int) -> Tensor | None:
+        return held[1][index] if (held := self._held.get(transfer)) else None
+
     def start(self, comm: Comm, transfer: Transfer, tensors: list[Tensor]) -> Pending:
         """Like ``Comm.start``. A deferred reduction has ``None`` for each result. A sum is not added to itself."""
         is_deferred = self.defers and transfer.deferrable

@@ -8,6 +8,7 @@ from typing import Literal
 
 import torch
 
+from autopar.codegen.accumulate import adding_products, products_add
 from autopar.codegen.buckets import early_gathers
 from autopar.codegen.code import CallCode, Instruction, Shipment
 from autopar.codegen.lower import Target
@@ -58,6 +59,8 @@ class Activities:
         for chunk, own in code.chunks.items():
             self._chunk, self._stage = chunk, chunk % self._stages
             self._early = early = set() if options.cuda_graphs else set(early_gathers(target, own.segments[0]))
+            count = self._space.grid.microbatches
+            self._added = {s for *_, s in adding_products(own, count > 1)} if products_add(options, count) else set()
             for segment in own.segments:
                 self._phase = "forward" if segment.kind == "forward" else "backward"
                 for each in segment.instructions:
@@ -199,6 +202,8 @@ class Activities:
     def _adding_s(self, shipment: Shipment) -> float:
         """A gradient is added to the earlier ones before a reduction that is put off, and after any other."""
         term = shipment.source if shipment.policy.defer else shipment.result
+        if shipment in self._added:  # Its product only reads the sum as well.
+            return term.size_bytes({}) / self._cluster.memory_bandwidth
         moved = term.size_bytes({}) * (1 + 2 * shipment.result.dtype.itemsize / term.dtype.itemsize)
         if shipment.policy.offload and not shipment.policy.defer:
             return moved / self._cluster.host_memory_bandwidth

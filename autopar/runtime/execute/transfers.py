@@ -60,27 +60,18 @@ class Totals(Sums):
         super().__init__()
         self._totals, self._is_staged = totals, is_staged
         self._running: list[Pending] = []
-        self._unreduced: dict[str, Tensor] = {}
 
     def passes(self, transfer: Transfer) -> bool:
         return False
 
-    def add_product(self, name: str, is_deferred: bool, left: Tensor, right: Tensor, *dtype: torch.dtype) -> Tensor:
-        """A summand of this parameter's gradient, or the sum itself if there is one to add it to."""
-        total = (self._unreduced if is_deferred else self._totals).get(name)
-        if total is None:
-            return torch.mm(left, right, *dtype)
-        return torch.addmm(total, left, right, *dtype, out=total)
+    def _total(self, transfer: Transfer, index: int) -> Tensor | None:
+        return super()._total(transfer, index) if transfer.deferrable else self._totals.get(transfer.names[index])
 
     def start(self, comm: Comm, transfer: Transfer, tensors: list[Tensor]) -> Pending:
         runs_on = self._is_staged and not self.defers and transfer in self._held
         names = [None if x is self._totals.get(name) else name for name, x in zip(transfer.names, tensors, strict=True)]
         add: Any = partial(add_on_host, comm=comm, measures=not self.defers) if transfer.offload else Tensor.add_
         pending = _Then(super().start(comm, transfer, tensors), partial(self._add, names, add))
-        for name in transfer.names:
-            self._unreduced.pop(name, None)
-        if transfer in self._held:
-            self._unreduced.update(zip(transfer.names, self._held[transfer][1], strict=True))
         if not runs_on:
             return pending
         self._running.append(pending)
