@@ -20,6 +20,7 @@ import torch
 
 from autopar.codegen.code import Code, Instruction, Register, Segment, Shipment
 from autopar.codegen.lower import Target
+from autopar.codegen.overlap import travels_beside
 from autopar.codegen.verify import collectives
 from autopar.ir.program import gradient_key
 from autopar.job.comm.transfer import Transfer
@@ -81,8 +82,8 @@ class _Placer:
     def parts(self, segment: Segment) -> list[Segment]:
         stretches = self._cut(segment)
         lag = int(self._settings.prefetch)
-        has_queue = lag and self._target.device.type == "cuda"
-        blocks = [bool(has_queue) and any(any(collectives(i)) for i in each.instructions) for each in stretches]
+        has_queue = self._settings.prefetch and travels_beside(self._target.device)
+        blocks = [has_queue and any(any(collectives(i)) for i in each.instructions) for each in stretches]
         gathers = [self._transfers("gather", s.gathers, s, any(blocks[n - 1 : n])) for n, s in enumerate(stretches)]
         parts: list[Segment] = []
         reducing: list[Instruction] = []

@@ -1,13 +1,20 @@
 """Large tensors of a bucket travel unpacked, beside a buffer with the small ones."""
 
 import os
+from dataclasses import replace
+from functools import partial
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 
 import autopar
+from autopar.codegen import buckets
+from autopar.frontends.check import check_here
 from autopar.job.comm.communicator import Comm
 from autopar.job.comm.transports import packed
+from autopar.strategies import manual
+from bench.sweep_models import build
 from tests.gpu.nccl import on_nccl_ranks
 from tests.ranks import on_ranks
 
@@ -36,3 +43,27 @@ def check():
 
 def test_a_bucket_of_large_and_small_tensors():
     (on_nccl_ranks if torch.cuda.is_available() else on_ranks)(check, 2)
+
+
+def train_beside_tensor_parallelism():
+    mesh, sizes, start = autopar.init_mesh((2, 2)), set(), Comm.start
+    cluster = replace(autopar.Cluster.preset("h100" if mesh.device_type == "cuda" else "cpu", (2, 2)), overlap=0.8)
+
+    def noting(comm, transfer, tensors):
+        sizes.add((transfer.role, len(tensors) > 3))
+        return start(comm, transfer, tensors)
+
+    with (
+        patch.dict(os.environ, AUTOPAR_TRANSPORT="torch"),
+        patch.object(packed, "ALONE_BYTES", 2048),
+        patch.object(buckets, "travels_beside", lambda device: True),
+        patch.object(Comm, "start", noting),
+    ):
+        for zero in (0, 3):
+            strategy = manual(dp=2, tp=2, zero=zero)
+            check_here(partial(build, "llama"), mesh, cluster=cluster, strategy=strategy, bucket_mb=0.001)
+    assert {("gather", True), ("reduce", True)} <= sizes
+
+
+def test_a_blocks_transfers_are_one_launch_beside_blocking_collectives():
+    (on_nccl_ranks if torch.cuda.is_available() else on_ranks)(train_beside_tensor_parallelism, 4)
