@@ -25,6 +25,10 @@ class ShardNotes:
     """The shard's version when the norm was taken, if the program could write to it afterwards."""
     terms: int = 0
     """How many backward passes have added to a gradient."""
+    on_device: Tensor | None = None
+    """The values of an offloaded gradient that has not come to the host. The shard's own are stale."""
+    copy: Tensor | None = None
+    """An offloaded master on the device, as forward takes it."""
 
 
 def notes_of(shard: Tensor) -> ShardNotes | None:
@@ -36,12 +40,24 @@ def note(shard: Tensor, notes: ShardNotes) -> ShardNotes:
     return notes
 
 
+def on_device(shard: Tensor) -> Tensor | None:
+    return notes.on_device if (notes := getattr(shard, _KEY, None)) else None
+
+
+def awaited(shard: Tensor) -> ShardNotes | None:
+    """The notes, once no work on the shard is queued."""
+    if (notes := getattr(shard, _KEY, None)) is not None and (wait := notes.wait) is not None:
+        wait()
+        notes.wait = None
+    return notes
+
+
 def take_notes(shard: Tensor) -> ShardNotes | None:
-    """Wait for the shard and remove its notes. The caller owes it the division."""
-    if (notes := getattr(shard, _KEY, None)) is not None:
-        if notes.wait is not None:
-            notes.wait()
+    """Wait for the shard, fetch its values and remove its notes. The caller owes it the division."""
+    if (notes := awaited(shard)) is not None:
         vars(shard).pop(_KEY, None)
+        if notes.on_device is not None:
+            shard.copy_(notes.on_device)
     return notes
 
 
@@ -49,3 +65,17 @@ def settle(shard: Tensor) -> Tensor:
     if _KEY in shard.__dict__ and (notes := take_notes(shard)) is not None and notes.divisor is not None:
         shard.div_(notes.divisor)
     return shard
+
+
+def values_of(shard: Tensor) -> Tensor:
+    """Like ``settle``, but values that are on the device stay there. Keep no reference to the result."""
+    if (notes := awaited(shard)) is None or (values := notes.on_device) is None:
+        return settle(shard)
+    note(shard, ShardNotes(on_device=values))
+    return values if notes.divisor is None else values.div_(notes.divisor.to(values.device))
+
+
+def renote(shard: Tensor, notes: ShardNotes) -> ShardNotes:
+    """``note``, after ``values_of``."""
+    notes.on_device = on_device(shard)
+    return note(shard, notes)

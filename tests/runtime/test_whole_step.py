@@ -55,13 +55,14 @@ def gradients(model):
 @contextlib.contextmanager
 def slow_worker(before=lambda: time.sleep(0.001)):
     """Whatever fails to wait for a task then sees stale values. Yields the tasks so far."""
-    submit, tasks = worker.submit, []
+    tasks = []
 
-    def delayed(task, place, comm):
+    def delayed(submit, task, place, *rest):
         tasks.append(place)
-        return submit(lambda: (before(), task()), place, comm)
+        return submit(lambda: (before(), task()), place, *rest)
 
-    with mock.patch.object(worker, "submit", delayed):
+    names = ("submit", "submit_to_link")
+    with mock.patch.multiple(worker, **{name: functools.partial(delayed, getattr(worker, name)) for name in names}):
         yield tasks
 
 

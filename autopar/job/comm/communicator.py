@@ -169,18 +169,23 @@ class Comm:
         return self._run(transfer, xs, list(transfer.owned or [False] * len(xs)))
 
     def _launch(self, transfer: Transfer, xs: list[Tensor], owned: list[bool]) -> Pending:
-        if not (transfer.travels or transfer.offload):
+        is_gather = transfer.role == "gather"
+        is_beside = transfer.travels or (transfer.offload and (is_gather or not transfer.stays))
+        if not (is_beside or transfer.offload):
             return Pending(self._run(transfer, xs, owned))
-        stream: Any = self.lanes.stream(transfer.role) if self.device.type == "cuda" else None
+        stream: Any = self.lanes.stream(transfer.role) if is_beside and self.device.type == "cuda" else None
         inputs, host_done = tuple(xs) if stream else (), None
         if stream:
             stream.wait_stream(torch.cuda.current_stream(self.device))
         with torch.cuda.stream(stream) if stream else nullcontext():
-            if transfer.offload and transfer.role == "gather":
-                xs = offload.load(xs, self.device)
-                host_done = stream and stream.record_event()
+            if transfer.offload and is_gather:
+                xs, has_crossed = offload.load(xs, self.device, transfer.wire_dtype, transfer.stays)
+                inputs += tuple(xs) if transfer.stays else ()
+                host_done = stream.record_event() if stream and has_crossed else None
             results = self._run(transfer, xs, owned)
-            if transfer.offload and transfer.role == "reduce":
+            if transfer.offload and not is_gather and transfer.stays:
+                results = offload.keep(results, self.device)
+            elif transfer.offload and not is_gather:
                 results = offload.store(results, self.device)
                 host_done = stream and stream.record_event()
             return Pending(results, inputs, stream and stream.record_event(), host_done)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from autopar.base.allocation import shared_cores, usable_cores
-from autopar.base.compat.tensors import norms_of, version_of
-from autopar.base.notes import ShardNotes, note, settle
+from autopar.base.compat.tensors import is_lent, norms_of, version_of
+from autopar.base.notes import ShardNotes, awaited, note, settle
 from autopar.job.comm.lanes import Lanes
 from autopar.job.pinned import host_empty
 
@@ -37,11 +37,21 @@ def _share_of_cores(ranks: int) -> int:
     return min(usable_cores(), shared_cores() // ranks)
 
 
-def load(masters: list[Tensor], device: torch.device) -> list[Tensor]:
-    """Copies on the device. Each waits for its own master's update, and for no other."""
+def load(masters: list[Tensor], device: torch.device, dtype: torch.dtype, keeps: bool) -> tuple[list[Tensor], bool]:
+    """Copies on the device, and whether any had to cross the link. Each waits for its own master's update alone.
+
+    With ``keeps`` a copy stays in its master's notes, so whatever may change the master drops it.
+    """
+    copies, has_crossed = [], False
     for master in masters:
         vars(master).setdefault(_PLACE, next(_places))
-    return [settle(master).to(device, non_blocking=True, copy=True) for master in masters]
+        copy = (awaited(master) or ShardNotes()).copy
+        if copy is None or copy.dtype != dtype:
+            copy, has_crossed = settle(master).to(device, non_blocking=True, copy=True).to(dtype), True
+            if keeps and not is_lent(master):
+                note(master, ShardNotes(copy=copy))
+        copies.append(copy)
+    return copies, has_crossed
 
 
 def place_in_forward(master: Tensor) -> float:
@@ -55,3 +65,11 @@ def store(gradients: list[Tensor], device: torch.device) -> list[Tensor]:
     for copy, norm in zip(copies, norms_of(gradients), strict=True):
         note(copy, ShardNotes(norm=norm, version=version_of(copy)))
     return copies
+
+
+def keep(gradients: list[Tensor], device: torch.device) -> list[Tensor]:
+    """Room on the host, to which each gradient goes only when it is needed there."""
+    rooms = [host_empty(x.shape, x.dtype, device, recurs=True) for x in gradients]
+    for room, gradient in zip(rooms, gradients, strict=True):
+        note(room, ShardNotes(on_device=gradient))
+    return rooms

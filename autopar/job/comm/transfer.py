@@ -31,6 +31,8 @@ class Transfer:
     wire_dtype: torch.dtype
     result_dtype: torch.dtype
     offload: bool = False
+    stays: bool = False
+    """With ``offload``: the masters' copies, or the gradients, stay on the device after the call."""
     deferrable: bool = False
     """Whether the plan has room to accumulate the inputs of this reduction under ``no_sync()``."""
     owned: tuple[bool, ...] = ()

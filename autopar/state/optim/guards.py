@@ -19,7 +19,7 @@ from autopar.state.optim import quantized, steps
 from autopar.state.optim.norms import largest_on_ranks, scale_, total_norm
 from autopar.state.parameters import gradients, ownership
 from autopar.state.parameters.masters import COUNTERS, current, follow, stored_like
-from autopar.state.tensors.dtensors import local_of
+from autopar.state.tensors.dtensors import local_values
 from autopar.state.tensors.whole.tensor import WholeDTensor
 
 _NEEDS_PLAIN_TENSORS = ("apex", "bitsandbytes", "deepspeed", "transformer_engine")
@@ -154,7 +154,7 @@ def _unscale(
         if isinstance(parameter, DTensor) and parameter.grad is not None:
             if parameter.grad.dtype is torch.float16 and not allow_fp16:
                 raise OptionError("GradScaler cannot unscale fp16 gradients. Use autopar.MixedPrecisionOptimizer.")
-            if (grad := local_of(parameter.grad)).numel():
+            if (grad := local_values(parameter.grad)).numel():
                 groups[grad.device, grad.dtype].append(grad)
     for (device, _), grads in groups.items():
         flags.append(found_inf.to(device, copy=True))

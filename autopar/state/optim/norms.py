@@ -14,9 +14,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
 from autopar.base.compat.tensors import is_lent, multiply_each_, norms_of, version_of
-from autopar.base.notes import ShardNotes, note, notes_of
+from autopar.base.notes import ShardNotes, awaited, notes_of, renote
 from autopar.job.comm.communicator import Comm
-from autopar.state.tensors.dtensors import OnStages, local_of
+from autopar.state.tensors.dtensors import OnStages, local_values
 from autopar.state.tensors.interface import to_global
 from autopar.state.tensors.whole.ranks import before_use
 from autopar.state.tensors.whole.tensor import WholeDTensor
@@ -61,12 +61,13 @@ def scale_(tensors: Sequence[Tensor], factor: Tensor | float) -> None:
     groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
     for tensor in tensors:
         before_use(tensor)
-        if not isinstance(tensor, WholeDTensor) or tensor.dtype is not torch.float32:
-            groups[tensor.device, tensor.dtype].append(local_of(tensor))
-        elif is_lent(local := local_of(tensor)):
-            local.div_(divisor_on(local.device))
+        values = local_values(tensor)
+        if not isinstance(tensor, WholeDTensor) or values.dtype is not torch.float32:
+            groups[values.device, values.dtype].append(values)
+        elif is_lent(shard := tensor.cell.local):
+            values.div_(divisor_on(values.device))
         else:
-            note(local, ShardNotes(divisor=divisor_on(local.device)))
+            renote(shard, ShardNotes(divisor=divisor_on(shard.device)))
     for (device, _), group in groups.items():
         multiply_each_(group, factor.to(device) if isinstance(factor, Tensor) else factor)
 
@@ -105,21 +106,19 @@ def _total(tensors: Sequence[Tensor], mesh: DeviceMesh | None, order: float) -> 
 
 def _noted_norm(tensor: Any) -> Tensor | None:
     """The L2 norm of the shard, if it was taken when the gradient was made and still holds."""
-    notes = notes_of(tensor.cell.local) if isinstance(tensor, WholeDTensor) else None
+    notes = awaited(tensor.cell.local) if isinstance(tensor, WholeDTensor) else None
     if notes is None or notes.divisor is not None:
         return None
-    if notes.wait is not None:
-        notes.wait()
     return notes.norm if notes.version in (None, version_of(tensor.cell.local)) else None
 
 
-def _for_reading(tensor: DTensor) -> Tensor:
+def _for_reading(tensor: Any) -> Tensor:
     """The shard, which keeps its count of terms: that is how the next step knows when to measure."""
     notes = notes_of(tensor.cell.local) if isinstance(tensor, WholeDTensor) else None
-    local = local_of(tensor)
+    values = local_values(tensor)
     if notes is not None and notes.terms:
-        note(local, ShardNotes(terms=notes.terms))
-    return local
+        renote(tensor.cell.local, ShardNotes(terms=notes.terms))
+    return values
 
 
 def _copies(ranks: int, placement: Placement) -> int:

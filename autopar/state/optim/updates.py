@@ -1,22 +1,17 @@
-"""One of torch's elementwise updates on plain shards: at once and in bounded memory, or queued on the host."""
+"""One of torch's elementwise updates on plain shards, in bounded memory."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from autopar.base.compat.tensors import add_to_each_, divide_each_
-from autopar.base.notes import ShardNotes, note
 from autopar.ir.program import UPDATE_BATCH_BYTES
-from autopar.job.comm.communicator import Comm
-from autopar.job.comm.offload import place_in_forward
-from autopar.state.parameters import worker
 
 
 @dataclass
@@ -27,6 +22,9 @@ class Row:
     """The master, the gradient and each kind of state. A kind that the update will create is ``None``."""
     divisor: Tensor | None
     """What clipping has left to do to the gradient."""
+    is_streamed: bool = False
+    copy_dtype: torch.dtype | None = None
+    """Of the master's copy on the device, which a streamed update makes anew."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +40,11 @@ class Update:
         """With copies of its tensors, since schedules and ``GradScaler`` write to theirs."""
         copies = {name: x.detach().to("cpu", copy=True) for name, x in self.settings.items() if isinstance(x, Tensor)}
         return replace(self, settings=self.settings | copies)
+
+    def for_pieces(self) -> Update:
+        """For one tensor at a time. Only the forms without lists take all their counters from the host."""
+        is_fused = self.settings.get("fused") or self._may_fuse()
+        return self if is_fused else replace(self, settings=self.settings | {"foreach": False})
 
     def run(self, rows: Sequence[Row]) -> None:
         """All rows are on one device."""
@@ -62,19 +65,6 @@ class Update:
                 divide_each_([row.tensors[1] for row in group], divisor)
             for batch in [group] if self.settings.get("fused") else _batches(group):
                 self._call(batch)
-
-    def queue(self, rows: Sequence[Row], comm: Comm) -> None:
-        """Hand the shards to the worker.
-
-        Counters are plain tensors, whose readers cannot be made to wait. So the worker gets copies, and the true ones
-        advance now, in an update of no elements. That also checks the settings.
-        """
-        tasks = [replace(row, tensors=[x if x.ndim else x.clone() for x in row.tensors]) for row in rows]
-        self.run([Row([x.new_empty(0) if x.ndim else x for x in row.tensors], None) for row in rows])
-        for row in sorted(tasks, key=lambda row: place_in_forward(row.tensors[0])):
-            notes = ShardNotes(wait=worker.submit(partial(self.run, [row]), place_in_forward(row.tensors[0]), comm))
-            for shard in row.tensors:
-                note(shard, notes)
 
     def _may_fuse(self) -> bool:
         """Whether this is Adam or AdamW, and the user has asked for no other kernel."""

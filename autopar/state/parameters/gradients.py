@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import math
+import threading
 import weakref
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor
 
 from autopar.base.compat.tensors import TENSOR_GRAD, ShardCell, base_of, has_hooks, is_lent, norms_of
-from autopar.base.notes import ShardNotes, note, notes_of, settle
+from autopar.base.notes import ShardNotes, awaited, note, notes_of, on_device, settle, values_of
 from autopar.job.comm.communicator import Comm
 from autopar.job.comm.sums import Sums
 from autopar.state.parameters import worker
@@ -23,6 +24,8 @@ from autopar.state.tensors.dtensors import local_of, wrap_like
 from autopar.state.tensors.whole.tensor import WholeDTensor
 
 _holding: weakref.WeakValueDictionary[int, Deferral] = weakref.WeakValueDictionary()
+_adding: deque[tuple[threading.Event, int]] = deque()
+_WAITING_BYTES = 1 << 30
 
 
 def accumulate(parameters: Sequence[Any], shards: Sequence[Tensor]) -> None:
@@ -34,7 +37,7 @@ def accumulate(parameters: Sequence[Any], shards: Sequence[Tensor]) -> None:
     for parameter, shard in zip(parameters, shards, strict=True):
         notes = _accumulate(parameter, shard)
         if notes is not None and _is_due(parameter.cell, notes.terms) and notes.norm is None:
-            due[shard.dtype].append((parameter.grad.cell.local, notes))
+            due[shard.dtype].append((parameter.grad.cell.local if notes.on_device is None else notes.on_device, notes))
     for group in due.values():
         for (_, notes), norm in zip(group, norms_of([total for total, _ in group]), strict=True):
             notes.norm = norm
@@ -42,22 +45,27 @@ def accumulate(parameters: Sequence[Any], shards: Sequence[Tensor]) -> None:
 
 def _accumulate(parameter: Any, shard: Tensor) -> ShardNotes | None:
     """Returns the notes of a sum on the device that nothing else can touch."""
-    gradient, on_host = parameter.grad, is_offloaded(parameter)
+    gradient, kept = parameter.grad, on_device(shard)
+    on_host = kept is None and is_offloaded(parameter)
     if gradient is None:
         total = shard if base_of(shard) is None else settle(shard).detach()
         TENSOR_GRAD.__set__(parameter, wrap_like(total, parameter))
         notes = notes_of(total) or note(total, ShardNotes())
         notes.terms = 1
         return None if on_host else notes
-    earlier = notes_of(gradient.cell.local) if isinstance(gradient, WholeDTensor) else None
-    total, terms = local_of(gradient), 1 + (earlier.terms if earlier else 0)
-    if not isinstance(gradient, WholeDTensor) or is_lent(total):
-        total.add_(settle(shard))
+    earlier = awaited(gradient.cell.local) if isinstance(gradient, WholeDTensor) else None
+    if not isinstance(gradient, WholeDTensor) or is_lent(total := gradient.cell.local):
+        local_of(gradient).add_(settle(shard))
         return None
+    terms = 1 + (earlier.terms if earlier else 0)
     if on_host:
         add_on_host(total, shard, Comm.of(parameter.device_mesh), _is_due(parameter.cell, terms)).terms = terms
         return None
-    return note(total.add_(settle(shard)), ShardNotes(terms=terms))
+    if kept is None:
+        return note(settle(total).add_(settle(shard)), ShardNotes(terms=terms))
+    values = values_of(total)
+    values = kept.add_(total.to(kept.device)) if values is total else values.add_(kept)
+    return note(total, ShardNotes(terms=terms, on_device=values))
 
 
 def _is_due(cell: ShardCell, terms: int) -> bool:
@@ -68,14 +76,17 @@ def _is_due(cell: ShardCell, terms: int) -> bool:
 
 
 def add_on_host(total: Tensor, term: Tensor, comm: Comm, measures: bool) -> ShardNotes:
-    """Queue the addition, behind all earlier ones. Waiting for this total's last bounds the terms that are held."""
+    """Queue the addition, behind all earlier ones. A term that waits takes host memory, so only a few may."""
     notes = note(settle(total), ShardNotes())
 
     def add() -> None:
         total.add_(term)
         notes.norm = norms_of([total])[0] if measures else None
 
-    notes.wait = worker.submit(add, math.inf, comm)
+    _adding.append((end := worker.submit(add, math.inf, comm), term.nbytes))
+    notes.wait = functools.partial(worker.wait, end)
+    while _adding[0][0] is not end and (_adding[0][0].is_set() or sum(n for _, n in _adding) > _WAITING_BYTES):
+        worker.wait(_adding.popleft()[0])
     return notes
 
 
@@ -138,7 +149,7 @@ class Deferral:
             if name not in self._marks:
                 is_stand_in = parameter.grad is None
                 if is_stand_in:
-                    local = local_of(parameter)
+                    local = parameter.cell.local
                     parameter.grad = wrap_like(local.new_zeros(()).expand(local.shape), parameter)
                 self._marks[name] = (parameter.grad, is_stand_in)
                 parameter.grad.cell.on_use = functools.partial(self._on_use, name)

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from autopar.base.compat.tensors import DisableTorchFunction, accumulation_hooks, dtensor_spec, gradient_hooks
 from autopar.base.errors import OptionError
+from autopar.ir.hosting import Hosting
 from autopar.ir.layout.spec import MeshShape, ShardingSpec
 from autopar.job.comm.communicator import Comm
 from autopar.job.pinned import host_empty
@@ -26,6 +27,7 @@ COUNTERS = ("step", "mu_product", "eta", "mu")
 """Optimizer state that has no dimensions whatever the parameter's shape."""
 _USERS = "_autopar_users"
 _OFFLOADED = "_autopar_offloaded"
+_HOSTING = "_autopar_hosting"
 _followed: weakref.WeakKeyDictionary[Optimizer, tuple[int, ...]] = weakref.WeakKeyDictionary()
 
 
@@ -120,6 +122,15 @@ def is_offloaded(parameter: DTensor) -> bool:
     return parameter.device.type != parameter.device_mesh.device_type
 
 
+def hosting_of(parameter: Tensor) -> Hosting | None:
+    """That of an offloaded parameter that a plan has trained."""
+    return vars(parameter).get(_HOSTING)
+
+
+def set_hosting(parameter: Tensor, hosting: Hosting | None) -> None:
+    vars(parameter)[_HOSTING] = hosting
+
+
 def moved(tensor: Tensor, comm: Comm, spec: ShardingSpec, offload: bool, dtype: torch.dtype | None = None) -> DTensor:
     """A ``DTensor``, or a plain tensor that all ranks hold, copied into this storage."""
     before_use(tensor)
@@ -169,6 +180,8 @@ def is_settled(parameter: Tensor) -> bool:
 def release(parameter: Tensor, model_number: int) -> None:
     if users := vars(parameter).pop(_USERS, frozenset()) - {model_number}:
         vars(parameter)[_USERS] = users
+    else:
+        set_hosting(parameter, None)
 
 
 def changes() -> int:

@@ -1,4 +1,4 @@
-"""The host's worker: a thread that updates offloaded shards and adds up their gradients while the device goes on.
+"""Threads that work on offloaded shards while the device goes on: one for the host's cores, and a few for its link.
 
 Each task waits in its shards' notes, so whatever uses one of them waits for it. The interpreter finishes all at exit.
 """
@@ -11,59 +11,105 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 from queue import PriorityQueue
 
 import torch
 
+from autopar.ir.hosting import LINK_THREADS
 from autopar.job.comm.communicator import Comm
 from autopar.job.comm.offload import update_threads
 
+Task = Callable[[], object]
+_errors: list[Exception] = []
 
-class _Worker:
-    def __init__(self) -> None:
-        self._numbers = itertools.count()
-        self._errors: list[Exception] = []
+
+class _Workers:
+    def __init__(self, count: int) -> None:
+        self._count, self._numbers = count, itertools.count()
         self._start()
-        os.register_at_fork(before=lambda: self._tasks.join(), after_in_child=self._start)
-        atexit.register(self.raise_error)
+        os.register_at_fork(before=self.join, after_in_child=self._start)
 
     def _start(self) -> None:
-        self._tasks: PriorityQueue[tuple[float, int, Callable[[], object], threading.Event]] = PriorityQueue()
-        self._thread = ThreadPoolExecutor(1, "autopar update")
+        self._tasks: PriorityQueue[tuple[float, int, Task, bool, threading.Event]] = PriorityQueue()
+        self._threads = ThreadPoolExecutor(self._count, "autopar update")
 
-    def submit(self, task: Callable[[], object], place: float, comm: Comm) -> Callable[[], None]:
-        """Queue a task ahead of those with higher places. Returns its wait, which raises any task's error."""
+    def submit(self, task: Task, place: float) -> threading.Event:
         done = threading.Event()
-        self._tasks.put((place, next(self._numbers), task, done))
-        self._thread.submit(self._run_next, torch.is_inference_mode_enabled(), update_threads(comm.lanes))
+        self._tasks.put((place, next(self._numbers), task, torch.is_inference_mode_enabled(), done))
+        self._threads.submit(self._run_next)
+        return done
 
-        def wait() -> None:
-            done.wait()
-            self.raise_error()
-
-        return wait
-
-    def _run_next(self, is_inference: bool, threads: int) -> None:
-        *_, task, done = self._tasks.get()
+    def _run_next(self) -> None:
+        _, _, task, is_inference, done = self._tasks.get()
         try:
-            if torch.get_num_threads() != threads:
-                torch.set_num_threads(threads)
             with torch.inference_mode(is_inference), torch.no_grad():
                 task()
         except Exception as error:
-            error.add_note("This happened on the host's worker, in an earlier optimizer.step() or backward().")
-            self._errors.append(error)
+            error.add_note("This happened on a worker thread, in an earlier optimizer.step() or backward().")
+            _errors.append(error)
         del task  # With its tensors, before anyone goes on to allocate the next.
         done.set()
         self._tasks.task_done()
 
-    def raise_error(self) -> None:
-        """Raise the first error of the tasks so far, once."""
-        if self._errors:
-            self._tasks.join()
-            first, self._errors = self._errors[0], []
-            raise first
+    def join(self) -> None:
+        self._tasks.join()
 
 
-_worker = _Worker()
-submit, raise_error = _worker.submit, _worker.raise_error
+_cores, _link = _Workers(1), _Workers(LINK_THREADS)
+
+
+def submit(task: Task, place: float, comm: Comm, after: threading.Event | None = None) -> threading.Event:
+    """Queue work for the host's cores, ahead of that with higher places. The event marks its end."""
+    threads = update_threads(comm.lanes)
+
+    def run() -> None:
+        if torch.get_num_threads() != threads:
+            torch.set_num_threads(threads)
+        if after is not None:
+            after.wait()
+        task()
+
+    return _cores.submit(run, place)
+
+
+def submit_to_link(task: Task, place: float, comm: Comm) -> threading.Event:
+    """The same for copies and kernels, which follow the current stream's. One task loads while another stores."""
+    if comm.device.type == "cuda":
+        task = partial(_on_own_stream, task, torch.cuda.current_stream(comm.device).record_event(), comm.device)
+    return _link.submit(task, place)
+
+
+def _on_own_stream(task: Task, ready: torch.cuda.Event, device: torch.device) -> None:
+    torch.cuda.set_device(device)
+    done = torch.cuda.Event(blocking=True)  # A thread that spins would take a core from the host's update.
+    with torch.cuda.stream(_stream(threading.get_ident(), device)):
+        ready.wait()
+        try:
+            task()
+        finally:
+            done.record()
+            done.synchronize()
+
+
+@cache
+def _stream(thread: int, device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device, priority=-1)
+
+
+def wait(*ends: threading.Event) -> None:
+    """For these tasks. It raises the error of any."""
+    for end in ends:
+        end.wait()
+    raise_error()
+
+
+@atexit.register
+def raise_error() -> None:
+    """Raise the first error of the tasks so far, once."""
+    if _errors:
+        _link.join()
+        _cores.join()
+        first = _errors[0]
+        _errors.clear()
+        raise first

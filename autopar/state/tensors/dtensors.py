@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from autopar.base.compat.tensors import CellTensor, DTensorMeta, DTensorSpec, ShardCell, dtensor_spec
 from autopar.base.compat.tensors import local_of as local_of
 from autopar.base.errors import OptionError
+from autopar.base.notes import values_of
 from autopar.ir.layout.spec import Factor, ShardingSpec
 
 
@@ -65,6 +66,11 @@ def wrap_like(local: Tensor, like: DTensor) -> DTensor:
     if isinstance(like, CellTensor):
         return like.result_type.around(ShardCell(local, layout))
     return DTensor.__new__(DTensor, local, layout, requires_grad=False)
+
+
+def local_values(gradient: Tensor) -> Tensor:
+    """``local_of``, for a short use on either device: an offloaded gradient is not brought to the host for it."""
+    return values_of(gradient.cell.local) if isinstance(gradient, CellTensor) else local_of(gradient)
 
 
 def same_layout(first: DTensor, second: DTensor) -> bool:

@@ -1,0 +1,78 @@
+"""Updates of offloaded shards, queued in forward's order: on the host's cores, or streamed through the device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from autopar.base.notes import ShardNotes, note, on_device
+from autopar.ir.hosting import STREAMED_BYTES
+from autopar.job.comm.communicator import Comm
+from autopar.job.comm.offload import place_in_forward
+from autopar.state.optim.updates import Row, Update
+from autopar.state.parameters import worker
+
+
+def queue(update: Update, rows: Sequence[Row], comm: Comm) -> None:
+    """Hand the shards to the workers.
+
+    Counters are plain tensors, whose readers cannot be made to wait. So the workers get copies, and the true ones
+    advance now, in an update of no elements. That also checks the settings.
+    """
+    tasks = [replace(row, tensors=[x if x.ndim else x.clone() for x in row.tensors]) for row in rows]
+    update.run([Row([x.new_empty(0) if x.ndim else x for x in row.tensors], None) for row in rows])
+    for row in sorted(tasks, key=lambda row: place_in_forward(row.tensors[0])):
+        (_stream if row.is_streamed else _run_on_host)(update, row, comm)
+
+
+def can_stream(update: Update, row: Row) -> bool:
+    """The gradient does not come back from the device, so the update must not be one that unscales it."""
+    master, *others = row.tensors
+    fit = (x is not None and (not x.ndim or (x.shape == master.shape and x.is_contiguous())) for x in others)
+    return update.settings.get("grad_scale") is None and master.is_contiguous() and all(fit)
+
+
+def _run_on_host(update: Update, row: Row, comm: Comm) -> None:
+    (master, gradient, *_), fetched = row.tensors, None
+    place = place_in_forward(master)
+    if (values := on_device(gradient)) is not None:
+        fetched = worker.submit_to_link(partial(gradient.copy_, values, non_blocking=True), place, comm)
+    notes = ShardNotes(partial(worker.wait, worker.submit(partial(update.run, [row]), place, comm, fetched)))
+    for shard in row.tensors:
+        note(shard, notes)
+
+
+def _stream(update: Update, row: Row, comm: Comm) -> None:
+    """The gradient stays as it is, and still owes its division."""
+    master, gradient, *state = row.tensors
+    values, place = on_device(gradient), place_in_forward(master)
+    copy = row.copy_dtype and torch.empty_like(master, dtype=row.copy_dtype, device=comm.device)
+    whole = Row([master, gradient if values is None else values, *state], row.divisor)
+    task, length = partial(_update_piece, update.for_pieces(), whole, copy, comm.device), _piece_length(master)
+    pieces = (slice(start, start + length) for start in range(0, master.numel(), length))
+    wait = partial(worker.wait, *[worker.submit_to_link(partial(task, piece), place, comm) for piece in pieces])
+    note(master, ShardNotes(wait, copy=copy))
+    note(gradient, ShardNotes(wait, row.divisor, on_device=values))
+    for shard in state:
+        note(shard, ShardNotes(wait))
+
+
+def _piece_length(master: Tensor) -> int:
+    return STREAMED_BYTES // max(master.itemsize, 4)
+
+
+def _update_piece(update: Update, row: Row, copy: Tensor | None, device: torch.device, piece: slice) -> None:
+    counts_on = device if update.settings.get("fused") else None
+    divisor = None if row.divisor is None or row.divisor == 1 else row.divisor.to(device, non_blocking=True)
+    homes = [x.view(-1)[piece] if x.ndim else x for x in row.tensors]
+    loaded = [x.to(device if x.ndim else counts_on, non_blocking=True, copy=True) for x in homes]
+    update.run([Row(loaded, divisor)])
+    if copy is not None:
+        copy.view(-1)[piece].copy_(loaded[0])
+    for number, (home, new) in enumerate(zip(homes, loaded, strict=True)):
+        if home.ndim and number != 1:
+            home.copy_(new, non_blocking=True)
