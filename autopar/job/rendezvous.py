@@ -23,8 +23,8 @@ from autopar.base.compat.groups import group_from_store
 from autopar.base.errors import AutoparError
 
 _POLL_S = 0.002
-_MAX_EAGER_RANKS = 64
-"""Up to this size torch's groups connect all pairs at once, and then need the store no more."""
+MAX_JOINED_RANKS = 16
+"""Up to this many, all pairs of a group connect at once. In a larger one, two ranks do at their first message."""
 _IS_NEW = "autopar-attempt"
 """A key in a store that no earlier attempt has used."""
 _meetings: Counter[tuple[int, ...]] = Counter()
@@ -95,7 +95,7 @@ def gloo_connecting(is_lazy: bool) -> Iterator[None]:
 
 def connecting(ranks: int) -> AbstractContextManager[None]:
     """For a process group of torch's, of so many ranks."""
-    return gloo_connecting(is_lazy=ranks > _MAX_EAGER_RANKS)
+    return gloo_connecting(is_lazy=ranks > MAX_JOINED_RANKS)
 
 
 def member_group(ranks: Sequence[int], backend: str) -> dist.ProcessGroup:
@@ -129,8 +129,8 @@ def _attempt(meeting: Meeting, timeout_s: float) -> int:
         if time.monotonic() > deadline:
             raise AutoparError(f"Only {joined} of {count} ranks joined in {timeout_s:.0f} s. See the others' logs.")
         tickets = store.add("tickets", 0)
-        for ticket in range(max(answered, tickets - count + 1), tickets):
-            store.set(f"answer/{ticket + 1}", str(attempt))
+        if keys := [f"answer/{ticket + 1}" for ticket in range(max(answered, tickets - count + 1), tickets)]:
+            store.multi_set(keys, [str(attempt)] * len(keys))
         answered = tickets
         time.sleep(_POLL_S)
     return attempt

@@ -89,7 +89,7 @@ def without_shared_memory():
 
 
 def test_all_ranks_fall_back_to_gloo_if_one_cannot_share_memory():
-    on_ranks(without_shared_memory, 3)
+    on_new_ranks(without_shared_memory, 3)
 
 
 def on_parts_of_the_job(transport):

@@ -4,6 +4,7 @@ import copy
 import math
 import os
 import queue
+import sys
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -22,11 +23,13 @@ import autopar
 from autopar.job import rendezvous
 from autopar.job.comm import agreement
 from autopar.job.comm.communicator import Comm
+from autopar.job.comm.transports import host
 from autopar.job.comm.transports.notes import ControlPlane
 from autopar.runtime.measure.meter import Meter
 from autopar.state.checkpoint import shards
 from autopar.state.checkpoint.weights import ModelTensors
-from tests.comm import checks
+from bench.agreement import Echo, first_of, training
+from tests.comm import checks, test_elsewhere, test_messages
 from tests.ranks import on_new_ranks, on_ranks
 
 
@@ -41,6 +44,9 @@ class Wire(NamedTuple):
     def post_note(self, note):
         self.sent.append((self.peer, len(note)))
         self.boxes.setdefault((self.own, self.peer), queue.SimpleQueue()).put(note)
+
+    def expect_note(self):
+        pass
 
     def collect_note(self, timeout_s):
         return self.boxes.setdefault((self.peer, self.own), queue.SimpleQueue()).get(timeout=timeout_s)
@@ -62,7 +68,7 @@ def simulated(ranks, per_host, work):
     boxes, leaders = {}, [rank - rank % per_host for rank in range(ranks)]
 
     def run(rank):
-        notes = ControlPlane(links := Wires(boxes, rank), rank, leaders)
+        notes = ControlPlane((links := Wires(boxes, rank)).__getitem__, rank, leaders)
         comm = Comm.__new__(Comm)
         host = SimpleNamespace(**{name: waiting(getattr(notes, name)) for name in ("extremes", "gather", "broadcast")})
         comm.size, comm.index, comm.lanes = ranks, rank, SimpleNamespace(host=host)
@@ -109,27 +115,93 @@ def test_plans_lengths_and_mismatches_travel_in_few_notes(ranks):
     assert max(size_bytes for own in links for _, size_bytes in own.sent) < 4100
 
 
+class Use(NamedTuple):
+    """What one rank's bookkeeping took. A peer is a socket."""
+
+    peers: int
+    messages: int
+    largest_bytes: int
+    files: int
+
+
+def uses_of_a_run(ranks, folder):
+    groups, opened, uses = [], set(), {}
+    sys.addaudithook(lambda event, args: event == "open" and str(folder) in str(args[0]) and opened.add(str(args[0])))
+
+    def note(phase):
+        sizes = [size_bytes for group in groups for _, size_bytes in group.sent]
+        uses[phase] = Use(sum(len(group.peers) for group in groups), len(sizes), max(sizes), len(opened))
+        for seen in (opened, *(group.sent for group in groups)):
+            seen.clear()
+
+    with first_of(ranks, lambda: groups.append(Echo()) or groups[-1]):
+        model, optimizer, step = training()
+        step()
+        note("start")
+        for _ in range(64):
+            step()
+            autopar.stop_requested()
+            model.stats()
+        note("steps")
+        autopar.save(folder, model, optimizer, wait=False).result()
+        note("save")
+        autopar.load(folder, model, optimizer)
+        note("load")
+    return uses
+
+
+def test_each_phase_of_a_run_grows_with_the_logarithm_of_the_ranks(tmp_path):
+    [few], [many] = (on_new_ranks(uses_of_a_run, 1, ranks, tmp_path / str(ranks)) for ranks in (8, 1024))
+    for phase, use in many.items():
+        assert use.peers == (38 if phase in ("save", "load") else 19), "the background has links of its own"
+        assert use.messages <= few[phase].messages * 10 / 3, phase
+        assert use.largest_bytes <= few[phase].largest_bytes * 10 / 3, phase
+        assert use.files == few[phase].files <= 4, phase
+
+
 def sockets():
     return len(psutil.Process().net_connections("tcp"))
 
 
-def count_sockets():
-    os.environ["AUTOPAR_TRANSPORT"] = "torch"
-    rendezvous._MAX_EAGER_RANKS, ranks = 0, dist.get_world_size()
+def count_sockets(transport):
+    """A job of more ranks than may all be joined, each on a host of its own."""
+    os.environ["AUTOPAR_TRANSPORT"], rendezvous.MAX_JOINED_RANKS, ranks = transport, 2, dist.get_world_size()
     with mock.patch("autopar.job.comm.transports.host.host_identity", lambda: dist.get_rank()):
         before, comm = sockets(), Comm.of(autopar.init_mesh())
     assert agreement.gather(comm, "counting", str(comm.index) * 300) == [str(rank) * 300 for rank in range(ranks)]
     with_notes = sockets()
-    total = torch.ones(3)
-    dist.all_reduce(total, group=(group := rendezvous.member_group(range(ranks), "gloo")))
-    counts = with_notes - before, sockets() - with_notes, total[0].item()
-    dist.barrier(group)
+    if transport == "shared":
+        pieces = comm.move(torch.ones(800), "reduce_scatter", 0, None, (0, 1, 800, 1))
+        assert comm.move(pieces, "all_gather", 0, (0, 1, 800, 1), None).tolist() == [8] * 800
+    else:
+        dist.all_reduce(torch.ones(3), group=rendezvous.member_group(range(ranks), "gloo"))
+    counts = with_notes - before, sockets() - with_notes
+    comm.extremes([])
     return counts
 
 
-def test_a_job_like_a_gpus_connects_only_neighbours():
-    """Beside its listener a rank has 5 of the other 7 for notes, and 2 for a ring."""
-    assert set(on_new_ranks(count_sockets, 8)) == {(6, 3, 8.0)}
+@pytest.mark.parametrize("transport", ["shared", "torch"])
+def test_a_large_job_connects_only_neighbours(transport):
+    """Beside its listeners a rank has 5 of the other 7 for notes, and 2 for a ring."""
+    assert set(on_new_ranks(count_sockets, 8, transport)) == {(6, 3)}
+
+
+def on_rings():
+    test_elsewhere.impatient()
+    rendezvous.MAX_JOINED_RANKS, host._MAX_SHARERS = 1, 2
+    test_messages.on_a_grid("shared")
+    comm = Comm.of(autopar.init_mesh())
+    assert comm.lanes.host.joins([2, 3]) and not comm.lanes.host.joins([1, 2])
+    checks.check_transfers(comm)
+    checks.check_small_collectives(comm)
+    if comm.index == 1:
+        return comm.abandon(MemoryError("no room"))
+    with pytest.raises(RuntimeError):
+        comm.move(torch.ones(800), "all_reduce", 0, None, None)
+
+
+def test_cpus_that_are_not_all_joined_get_the_same_results_and_notice_a_failure():
+    on_new_ranks(on_rings, 4, timeout=100)
 
 
 def on_uneven_hosts():

@@ -3,6 +3,7 @@
 On GPUs the lanes "main", "gather" and "reduce" each have their own communicators, so that none queues behind another.
 NCCL allows that if all ranks launch in the same order and it is told to keep that order, as importing autopar does.
 On CPUs copying is work for the cores that compute, so all lanes are one and a transfer is over when it has started.
+Many CPUs on several hosts have the lane "host": gloo's rings, which connect only neighbours.
 """
 
 from __future__ import annotations
@@ -90,13 +91,13 @@ class Lanes:
         """The lane's process group along the axes, which only its members make."""
         if (lane, axes) not in self._groups:
             assert self.host is not None
+            ranks = self._ranks.ravel()[self.line(axes)].tolist()
             if lane == "main" and isinstance(axes, int):
                 group = self._mesh.get_group(axes)
             else:
-                ranks = self._ranks.ravel()[self.line(axes)].tolist()
-                group = member_group(ranks, str(dist.get_backend(self._mesh.get_group(0))))
+                group = member_group(ranks, "gloo" if lane == "host" else dist.get_backend(self._mesh.get_group(0)))
             self._groups[lane, axes] = group
-            self.host.watch.groups[group.group_name] = group, self.backend
+            self.host.watch.groups[group.group_name] = group, "gloo" if lane == "host" else self.backend
         return self._groups[lane, axes]
 
     def _open(self, lane: str, axes: Axes, device: torch.device) -> Channel:
@@ -104,7 +105,9 @@ class Lanes:
         if self.host is None or device.type == "meta":
             return PackedChannel(MirrorGroup(len(members), members.index(self.index)))
         if self.uses_links(device):
-            return PairwiseChannel(self.host, members)
+            if device.type != "cpu" or self.host.joins(members):
+                return PairwiseChannel(self.host, members)
+            lane = "host"
         return PackedChannel(RealGroup(self.group(lane, axes), self._ranks.ravel()[members].tolist()))
 
 
@@ -112,7 +115,7 @@ class Lanes:
 def _host(world: dist.ProcessGroup, ranks: tuple[int, ...], transport: str, thread: Thread) -> Host:
     """Meshes of the same ranks in one job share their links."""
     has_only_notes = "nccl" in dist.get_backend_config() or transport == "torch" or thread == "background"
-    host = Host(ranks, share_memory=transport == "shared", is_lazy=has_only_notes)
+    host = Host(ranks, share_memory=transport == "shared", has_only_notes=has_only_notes)
     if thread == "training" and len(ranks) > 1:
         host.watch.start()
     return host

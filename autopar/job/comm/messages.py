@@ -35,15 +35,17 @@ class Messages:
         """By axis, each (sender, receiver)."""
 
     def connect(self, axis: int, pairs: Iterable[tuple[int, int]]) -> None:
-        """NCCL's first message between two ranks holds up both hosts and takes memory, so it is sent here."""
-        lanes, own = self._lanes, self._lanes.coordinate[axis]
-        if lanes.backend != "nccl":
-            return
-        if axis not in self._connected:  # A communicator opens at its first use, in which all its ranks take part.
-            lanes.channel("main", axis, lanes.device).broadcast(torch.zeros(1, device=lanes.device))
+        """The first message between two ranks holds up both hosts, and under NCCL takes memory, so it is sent here."""
+        lanes, own, is_first = self._lanes, self._lanes.coordinate[axis], axis not in self._connected
         connected = self._connected.setdefault(axis, set())
         new = sorted(pair for pair in set(pairs) - connected if pair.count(own) == 1)
         connected.update(new)
+        if new and lanes.host is not None and lanes.uses_links(lanes.device):
+            lanes.host.connect({lanes.line(axis)[sum(pair) - own] for pair in new})
+        if lanes.backend != "nccl":
+            return
+        if is_first:  # A communicator opens at its first use, in which all its ranks take part.
+            lanes.channel("main", axis, lanes.device).broadcast(torch.zeros(1, device=lanes.device))
         for size_bytes in _GREETING_BYTES if new else ():
             greeting = torch.empty(size_bytes, dtype=torch.uint8, device=lanes.device)
             sends = [(receiver, [greeting]) for sender, receiver in new if sender == own]
@@ -59,8 +61,8 @@ class Messages:
             line = lanes.line(axis)
             with host.in_step():
                 for peer, tensors in sends:
-                    host.mail[line[peer]].send(tensors)
-                arrivals = [host.mail[line[peer]].receive(shapes) for peer, shapes in receives]
+                    host.mail(line[peer]).send(tensors)
+                arrivals = [host.mail(line[peer]).receive(shapes) for peer, shapes in receives]
             return [*[list] * len(sends), *(partial(self._from_mail, arrival) for arrival in arrivals)]
         blank = torch.zeros if host is None else torch.empty
         sent = [(peer, [x if is_plain(x, x.dtype) else fresh_copy(x, x.dtype) for x in xs]) for peer, xs in sends]

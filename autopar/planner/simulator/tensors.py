@@ -10,6 +10,7 @@ from autopar.codegen.lower import Target
 from autopar.ir.graph import TensorMeta
 from autopar.ir.layout.convert import LOCAL_KINDS, needs_packing
 from autopar.ir.layout.sizes import Hints, evaluate
+from autopar.job.rendezvous import MAX_JOINED_RANKS
 from autopar.space.costs import local_bytes, own_scratch
 
 
@@ -120,9 +121,13 @@ class LiveTensors:
             device_type = "cpu" if self._is_cpu else "cuda"
             return own_scratch(instruction.op.operator, instruction.option, self._space.mesh, device_type, self._hints)
         if instruction.step is not None:
-            is_packed = not self._is_cpu and instruction.step.kind not in (*LOCAL_KINDS, "all_reduce")
+            is_packed = self._packs(instruction.step.axis) and instruction.step.kind not in (*LOCAL_KINDS, "all_reduce")
             return largest([*instruction.inputs, *instruction.outputs]) if is_packed else 0
         return sum(self._staging_bytes(instruction, shipment) for shipment in instruction.shipments)
+
+    def _packs(self, axis: int) -> bool:
+        """A few CPUs stream pieces to each other. More may take torch's collectives, as GPUs do."""
+        return not self._is_cpu or self._space.mesh[axis] > MAX_JOINED_RANKS
 
     def _staging_bytes(self, instruction: Instruction, shipment: Shipment) -> int:
         """Casts, uploads, packed buckets, and the results of all steps but the last."""
@@ -136,7 +141,7 @@ class LiveTensors:
         if shipment.policy.offload:
             staged += (source if instruction.role == "gather" else result).size_bytes({})
         is_cast = source.dtype != wire.dtype and bool(shipment.steps)
-        if self._is_cpu or not shipment.steps:
+        if not any(self._packs(step.axis) for step in shipment.steps):
             return staged + is_cast * sizes[0]
         is_packed = len(instruction.shipments) > 1 or any(needs_packing(m, self._space.mesh) for m in shipment.moves)
         return staged + (max(sizes) if is_packed else is_cast * sizes[0])

@@ -1,7 +1,8 @@
-"""``Host``: a link from this rank's host memory to that of every other rank of a mesh."""
+"""``Host``: the links from this rank's host memory to that of other ranks of a mesh."""
 
 from __future__ import annotations
 
+import itertools
 import logging
 import mmap
 import os
@@ -11,9 +12,11 @@ import struct
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
+from functools import partial
 from io import FileIO
 from typing import Any, NamedTuple
 
@@ -22,7 +25,8 @@ import torch.distributed as dist
 from autopar.base.allocation import shared_cores
 from autopar.base.compat.distributed import default_timeout_s
 from autopar.base.errors import AutoparError, RankMismatchError
-from autopar.job.comm.transports.links import GlooLink, LostRankError, PeerLink, SharedLink
+from autopar.job import rendezvous
+from autopar.job.comm.transports.links import GlooLink, LostRankError, PeerLink, SharedLink, close_gloo
 from autopar.job.comm.transports.mail import GlooMail, Mail, SharedMail
 from autopar.job.comm.transports.notes import ControlPlane
 from autopar.job.comm.transports.watch import Watchdog
@@ -31,6 +35,8 @@ from autopar.job.rendezvous import gloo_connecting, host_identity, meet
 _BUFFER_BYTES = 2 << 20
 """What a rank sends in one round, to all of its peers together."""
 _MIN_CHUNK_BYTES = 256 << 10
+_MAX_SHARERS = 64
+"""Each pair that shares memory takes six descriptors, so a larger host counts as several."""
 _LONG_WAIT_S = 24 * 3600.0
 """For results that one rank works on alone, such as a plan. A rank that dies still ends the wait at once."""
 _ABORT_S = 5.0
@@ -49,36 +55,57 @@ class _SharedHandles(NamedTuple):
 class Host:
     """Links among the global ``ranks``, numbered in that order: shared memory within a host, gloo otherwise.
 
-    Making one is a collective call. If ``is_lazy``, gloo connects two ranks at their first message, which few pairs
-    of a GPU job ever have. Otherwise it does now, while the death of a rank cannot yet leave another waiting for that.
+    Making one is a collective call. In a small job on CPUs gloo connects all pairs now, while the death of a rank
+    cannot yet leave another waiting for that. Otherwise it connects two ranks at their first message.
     """
 
-    def __init__(self, ranks: tuple[int, ...], share_memory: bool, is_lazy: bool) -> None:
+    def __init__(self, ranks: tuple[int, ...], share_memory: bool, has_only_notes: bool) -> None:
         self.ranks, self.index = ranks, ranks.index(dist.get_rank())
         self.timeout_s = default_timeout_s()
         self.chunk_bytes = max(_BUFFER_BYTES // max(len(ranks) - 1, 1) >> 16 << 16, _MIN_CHUNK_BYTES)
         self.waited_s = 0.0
         """All that this rank has spent on these links."""
-        self.mail: dict[int, Mail] = {}
+        self._links: dict[int, PeerLink] = {}
+        self._mail: dict[int, Mail] = {}
         self._gloo: dict[int, GlooLink] = {}
-        self._shared: dict[int, SharedLink] = {}
+        self._is_lazy = has_only_notes or len(ranks) > rendezvous.MAX_JOINED_RANKS
         # A group made from the store involves only its members, keeps their order, and carries no user's messages.
         store = meet(ranks).store
         self.watch = Watchdog(store, ranks, self._close)
         if len(ranks) > 1:
-            self._connect_gloo(store, is_lazy)
-        self.links: dict[int, PeerLink] = dict(self._gloo)
-        self._control = ControlPlane(self.links, self.index, range(len(ranks)))
-        records = self.gather([host_identity(), secrets.randbits(63), secrets.randbits(63), share_memory])
-        numbers = {identity: number for number, identity in enumerate(dict.fromkeys(row[0] for row in records))}
-        self.hosts = tuple(numbers[row[0]] for row in records)
+            with gloo_connecting(self._is_lazy):
+                self._group = dist.ProcessGroupGloo(store, self.index, len(ranks), timedelta(seconds=self.timeout_s))
+        self._leaders: Sequence[int] = range(len(ranks))
+        self._control = ControlPlane(self.link, self.index, self._leaders)
+        identities, may_share = zip(*self.gather((host_identity(), share_memory)), strict=True)
+        numbers = {identity: number for number, identity in enumerate(dict.fromkeys(identities))}
+        self.hosts = tuple(numbers[identity] for identity in identities)
         """For each rank, the number of its host."""
-        if len(numbers) < len(ranks) and all(row[3] for row in records):
-            self._connect_shared([row[1] for row in records], [row[2] for row in records])
+        self.shares_memory = len(numbers) < len(ranks) and all(may_share) and self._connect_shared()
 
-    @property
-    def shares_memory(self) -> bool:
-        return bool(self._shared)
+    def link(self, peer: int) -> PeerLink:
+        if peer not in self._links:
+            self._links[peer] = self._gloo[peer] = GlooLink(self._group, peer, self.ranks[peer], not self._is_lazy)
+        return self._links[peer]
+
+    def mail(self, peer: int) -> Mail:
+        if peer not in self._mail:
+            self.link(peer)
+            self._mail[peer] = GlooMail(self._gloo[peer], self.timeout_s)
+        return self._mail[peer]
+
+    def connect(self, peers: Iterable[int]) -> None:
+        """Before mail, whose sender must not wait for a connection. Each of the peers names this rank."""
+        with self.in_step():
+            for link in map(self.link, sorted(peers)):
+                if isinstance(link, GlooLink) and not link.is_connected:
+                    link.post_note(b"")
+                    link.collect_note(self.timeout_s)
+                    link.flush(self.timeout_s)
+
+    def joins(self, members: Sequence[int]) -> bool:
+        """Whether all pairs of these ranks may have a link."""
+        return len(members) <= rendezvous.MAX_JOINED_RANKS or len({self._leaders[rank] for rank in members}) == 1
 
     @contextmanager
     def in_step(self, is_patient: bool = False) -> Iterator[None]:
@@ -106,12 +133,16 @@ class Host:
         self.watch.give_up(kind(f"Rank {rank} failed in the middle of a step: {type(error).__name__}: {error}"))
 
     def _close(self) -> None:
-        ends: list[Any] = [*self._gloo.values(), *self._shared.values(), *self.mail.values()]
+        ends: list[Any] = [*self._gloo.values(), *self._links.values(), *self._mail.values()]
         for end in ends:
             end.close()
         # Ending one communicator waits for the device, where another's kernel may run until it is ended too.
-        on_gpus = [group for group, backend in list(self.watch.groups.values()) if backend == "nccl"]
-        aborts = [threading.Thread(target=group.abort, daemon=True) for group in on_gpus]
+        calls = [
+            group.abort if backend == "nccl" else partial(close_gloo, group, (group.rank() + 1) % group.size())
+            for group, backend in list(self.watch.groups.values())
+            if backend == "nccl" or group.size() > rendezvous.MAX_JOINED_RANKS
+        ]
+        aborts = [threading.Thread(target=call, daemon=True) for call in calls]
         for abort in aborts:
             abort.start()
         for abort in aborts:
@@ -129,44 +160,40 @@ class Host:
         with self.in_step(is_patient=True):
             return self._control.broadcast(value, max(self.timeout_s, _LONG_WAIT_S))
 
-    def _connect_gloo(self, store: dist.Store, is_lazy: bool) -> None:
-        with gloo_connecting(is_lazy):
-            group = dist.ProcessGroupGloo(store, self.index, len(self.ranks), timedelta(seconds=self.timeout_s))
-        for peer, rank in enumerate(self.ranks):
-            if peer != self.index:
-                self._gloo[peer] = GlooLink(group, peer, rank, is_connected=not is_lazy)
-                self.mail[peer] = GlooMail(self._gloo[peer], self.timeout_s)
-
-    def _connect_shared(self, addresses: list[int], passwords: list[int]) -> None:
+    def _connect_shared(self) -> bool:
         """Each rank calls the earlier ranks of its host and hands them memory that has no name in any file system."""
-        local = [peer for peer, host in enumerate(self.hosts) if host == self.hosts[self.index]]
+        arrivals: defaultdict[int, Iterator[int]] = defaultdict(itertools.count)
+        firsts: dict[tuple[int, int], int] = {}
+        places = [(host, next(arrivals[host]) // _MAX_SHARERS) for host in self.hosts]
+        leaders = [firsts.setdefault(place, rank) for rank, place in enumerate(places)]
+        local = [peer for peer, leader in enumerate(leaders) if leader == leaders[self.index]]
+        address, password = self.broadcast((secrets.randbits(63), secrets.randbits(63)))
         ends: dict[int, _SharedHandles] = {}
         listener = None
         with ExitStack() as stack:
             with suppress(OSError):
-                listener = stack.enter_context(_listen(addresses[self.index], len(local)))
+                listener = stack.enter_context(_listen(address + self.index, len(local)))
             self.extremes(())
             with suppress(OSError):
                 for peer in local[: local.index(self.index)] if listener else ():
-                    ends[peer] = self._call(addresses[peer], _HELLO.pack(self.index, passwords[peer]))
+                    ends[peer] = self._call(address + peer, _HELLO.pack(self.index, password))
             self.extremes(())
             with suppress(OSError):
                 while listener:  # All calls have been made, so this ends with BlockingIOError after the last.
-                    ends.update(self._answer(listener, passwords[self.index]))
+                    ends.update(self._answer(listener, password))
         if not all(self.gather(len(ends) == len(local) - 1)):
             if self.index == 0:
                 logging.getLogger("autopar").info("Ranks cannot share memory here, so they communicate through gloo.")
             for end in ends.values():
                 end.connection.close()
-            return
-        spin_s = _SPIN_S if len(local) <= shared_cores() else 0.0
+            return False
+        spin_s = _SPIN_S if self.hosts.count(self.hosts[self.index]) <= shared_cores() else 0.0
         for peer, (connection, memory, files) in sorted(ends.items()):
-            self._shared[peer] = SharedLink(connection, memory, int(peer < self.index), self.ranks[peer], spin_s)
-            self.mail[peer] = SharedMail(files, self.ranks[peer], spin_s, self.timeout_s)
-        self.links.update(self._shared)
-        firsts = {host: peer for peer, host in reversed(list(enumerate(self.hosts)))}
-        self._control = ControlPlane(self.links, self.index, [firsts[host] for host in self.hosts])
+            self._links[peer] = SharedLink(connection, memory, int(peer < self.index), self.ranks[peer], spin_s)
+            self._mail[peer] = SharedMail(files, self.ranks[peer], spin_s, self.timeout_s)
+        self._leaders, self._control = leaders, ControlPlane(self.link, self.index, leaders)
         self.extremes(())  # The leaders connect.
+        return True
 
     def _call(self, address: int, hello: bytes) -> _SharedHandles:
         connection = socket.socket(socket.AF_UNIX)

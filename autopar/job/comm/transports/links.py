@@ -14,6 +14,7 @@ import socket
 import struct
 import time
 import weakref
+from collections import deque
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, Literal, Protocol
@@ -42,6 +43,9 @@ class PeerLink(Protocol):
 
     def post_note(self, note: bytes) -> None:
         """Send bytes, between rounds."""
+
+    def expect_note(self) -> None:
+        """Say that ``collect_note`` will follow."""
 
     def collect_note(self, timeout_s: float) -> bytes: ...
 
@@ -125,6 +129,9 @@ class SharedLink:
         """It goes through the socket itself, so a long one waits for its reader."""
         self._send(_HEADER.pack(~len(note)) + note)
 
+    def expect_note(self) -> None:
+        pass
+
     def collect_note(self, timeout_s: float) -> bytes:
         if (size_bytes := ~self._header(timeout_s)) < 0:
             raise out_of_step(f"Rank {self._rank}")
@@ -166,7 +173,8 @@ class GlooLink:
         self._group, self._peer, self._rank = group, peer, rank
         self._works: list[Any] = []
         self._arrivals: list[Tensor] = []
-        self._is_connected = is_connected
+        self._frames: deque[tuple[bytearray, Any]] = deque()
+        self.is_connected = is_connected
 
     def post(self, blocks: Sequence[Tensor], expected: Sequence[Tensor], wire: torch.dtype) -> None:
         if expected:
@@ -190,31 +198,36 @@ class GlooLink:
         for part in filter(None, (data[:_FRAME_BYTES], data[_FRAME_BYTES:])):
             self._works.append(self.start("send", _tensor(bytearray(part)), _NOTE_TAG))
 
+    def expect_note(self) -> None:
+        """Gloo sends only once it has heard of the receive. Connecting would wait for the other end."""
+        if self.is_connected:
+            self._frames.append(self._start_receive(_FRAME_BYTES))
+
     def collect_note(self, timeout_s: float) -> bytes:
-        data = self._receive(_FRAME_BYTES, timeout_s)
+        data, work = self._frames.popleft() if self._frames else self._start_receive(_FRAME_BYTES)
+        self.finish([work], timeout_s)
         end = _HEADER.size + _HEADER.unpack_from(data)[0]
         if end > _FRAME_BYTES:
-            data += self._receive(end - _FRAME_BYTES, timeout_s)
-        return data[_HEADER.size : end]
+            rest, work = self._start_receive(end - _FRAME_BYTES)
+            self.finish([work], timeout_s)
+            data = data + rest
+        return bytes(data[_HEADER.size : end])
 
     def flush(self, timeout_s: float) -> None:
         works, self._works = self._works, []
         self.finish(works, timeout_s)
 
     def close(self) -> None:
-        # Gloo has no call for this, but a wait that times out closes all connections of its group.
-        if self._is_connected:
-            with contextlib.suppress(RuntimeError):
-                self._group.recv([_tensor(bytearray(1))], self._peer, _NEVER_SENT).wait(timedelta(milliseconds=1))
+        if self.is_connected:
+            close_gloo(self._group, self._peer)
 
-    def _receive(self, size_bytes: int, timeout_s: float) -> bytes:
+    def _start_receive(self, size_bytes: int) -> tuple[bytearray, Any]:
         data = bytearray(size_bytes)
-        self.finish([self.start("recv", _tensor(data), _NOTE_TAG)], timeout_s)
-        return bytes(data)
+        return data, self.start("recv", _tensor(data), _NOTE_TAG)
 
     def start(self, operation: Literal["send", "recv"], buffer: Tensor, tag: int = 0) -> Any:
         try:
-            work, self._is_connected = getattr(self._group, operation)([buffer], self._peer, tag), True
+            work, self.is_connected = getattr(self._group, operation)([buffer], self._peer, tag), True
         except RuntimeError as error:
             raise lost(self._rank) from error
         return work
@@ -227,6 +240,12 @@ class GlooLink:
         except RuntimeError as error:
             is_late = time.monotonic() - started >= timeout_s
             raise (silent(self._rank, timeout_s) if is_late else lost(self._rank)) from error
+
+
+def close_gloo(group: Any, peer: int) -> None:
+    """Gloo has no call for this, but a wait that times out closes all connections of its group."""
+    with contextlib.suppress(RuntimeError):
+        group.recv([_tensor(bytearray(1))], peer, _NEVER_SENT).wait(timedelta(milliseconds=1))
 
 
 def _tensor(data: bytearray) -> Tensor:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import pickle
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from autopar.job.comm.transports.links import PeerLink, out_of_step
@@ -21,8 +21,8 @@ _OUT_OF_STEP = b"!"
 class ControlPlane:
     """``leaders`` has the leader of each rank. All ranks make the same calls."""
 
-    def __init__(self, links: Mapping[int, PeerLink], index: int, leaders: Sequence[int]) -> None:
-        self._links, self._index, self._count, self._leader = links, index, len(leaders), leaders[index]
+    def __init__(self, link: Callable[[int], PeerLink], index: int, leaders: Sequence[int]) -> None:
+        self._link, self._index, self._count, self._leader = link, index, len(leaders), leaders[index]
         self._followers = [rank for rank, leader in enumerate(leaders) if leader == index != rank]
         ring = sorted(set(leaders))
         place, steps = ring.index(self._leader), [1 << k for k in range((len(ring) - 1).bit_length())]
@@ -58,18 +58,21 @@ class ControlPlane:
             is_alike = all(note.startswith(kind) for note in notes)
             return kind + merge([note[1:] for note in notes]) if is_alike else _OUT_OF_STEP
 
-        links, note = self._links, kind + own
+        link, note = self._link, kind + own
         if self._leader != self._index:
-            links[self._leader].post_note(note)
-            note = links[self._leader].collect_note(timeout_s)
+            link(self._leader).post_note(note)
+            note = link(self._leader).collect_note(timeout_s)
         else:
-            note = merged([note, *[links[rank].collect_note(timeout_s) for rank in self._followers]])
+            for _, source in self._rounds:
+                link(source).expect_note()
+            note = merged([note, *[link(rank).collect_note(timeout_s) for rank in self._followers]])
             for target, source in self._rounds:
-                links[target].post_note(note)
-                note = merged([note, links[source].collect_note(timeout_s)])
-                links[target].flush(timeout_s)
+                link(target).post_note(note)
+                note = merged([note, link(source).collect_note(timeout_s)])
             for rank in self._followers:
-                links[rank].post_note(note)
+                link(rank).post_note(note)
+            for target, _ in self._rounds:
+                link(target).flush(timeout_s)
         if note == _OUT_OF_STEP:
             raise out_of_step("Some rank")
         return note[1:]

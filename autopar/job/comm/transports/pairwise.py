@@ -41,7 +41,7 @@ class PairwiseChannel(Channel):
         self.count, self.index = len(members), members.index(host.index)
         self._host = host
         others = [(self.index + step) % self.count for step in range(1, self.count)]
-        self._links = {other: host.links[members[other]] for other in others}
+        self._links = {other: host.link(members[other]) for other in others}
 
     def all_gather(self, xs: list[Tensor], joins: Sequence[Cut], wire: torch.dtype) -> list[Tensor]:
         results = [x.new_empty(whole_shape(x.shape, cut), dtype=wire) for x, cut in zip(xs, joins, strict=True)]
