@@ -9,7 +9,7 @@ import hashlib
 import inspect
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from torch import fx
 
 from autopar.base.compat import inductor
 from autopar.base.compat.operators import schema_of
+from autopar.base.sources import source_digest
 
 _PLAIN = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.memory_format, torch.layout)
 _VERSIONED = ("autopar", "torch", "builtins", "operator", "_operator")
@@ -49,7 +50,7 @@ def _path(module: fx.GraphModule, fakes: list[Any]) -> Path | None:
         objects = [_describe(getattr(module, node.target)) for node in module.graph.find_nodes(op="get_attr")]
     except _Undescribable:
         return None
-    text = repr((nodes, objects, _sources_digest(), inductor.settings_key(fakes)))
+    text = repr((nodes, objects, source_digest(), inductor.settings_key(fakes)))
     return folder and folder / "autopar" / hashlib.sha256(text.encode()).hexdigest()
 
 
@@ -69,11 +70,3 @@ def _describe(item: Any) -> Any:
         return module, item.__name__
     cells = [cell.cell_contents for cell in item.__closure__ or () if cell.cell_contents is not item]
     return module, item.__qualname__, item.__code__.co_firstlineno, _describe((cells, item.__defaults__))
-
-
-@cache
-def _sources_digest() -> str:
-    hashed = hashlib.sha256()
-    for file in sorted(Path(__file__).parents[1].rglob("*.py")):
-        hashed.update(file.read_bytes())
-    return hashed.hexdigest()

@@ -36,7 +36,7 @@ class _Pass(NamedTuple):
     saved_bytes: np.ndarray
 
 
-class _State(NamedTuple):
+class _StateTotals(NamedTuple):
     """The parameters of a block or a stage, on one rank."""
 
     gather_s: float
@@ -48,7 +48,7 @@ class _State(NamedTuple):
     trained: float
 
 
-class _Sharers(NamedTuple):
+class _ReplicaAxes(NamedTuple):
     """A stage's ranks, and the axes on which they use the same weights: each one's size, and the ranks inside it."""
 
     ranks: int
@@ -57,12 +57,12 @@ class _Sharers(NamedTuple):
 
 
 @functools.cache
-def _sharers(dp: int, tp: int, cp: int, ep: int) -> _Sharers:
+def _sharers(dp: int, tp: int, cp: int, ep: int) -> _ReplicaAxes:
     grid = Grid.of_degrees(Degrees(dp=dp, tp=tp, cp=cp, ep=ep))
     axes = [(duty, (grid.shape[n], math.prod(grid.shape[n + 1 :]))) for n, duty in enumerate(grid.duties)]
     dense = tuple(axis for duty, axis in axes if duty.degree != "tp")
     routed = tuple(axis for duty, axis in axes if duty.degree != "tp" and not duty.has_experts)
-    return _Sharers(dp * tp * cp, dense, routed)
+    return _ReplicaAxes(dp * tp * cp, dense, routed)
 
 
 class Estimator:
@@ -139,7 +139,7 @@ class Estimator:
         )
         return idle * microbatch_s + (d.pp - 1) * there_and_back_s + d.microbatches * each_s
 
-    def _lasting_bytes(self, d: Degrees, state: _State, widest: _State, offload: bool) -> float:
+    def _lasting_bytes(self, d: Degrees, state: _StateTotals, widest: _StateTotals, offload: bool) -> float:
         is_summed = d.microbatches > 1 or self._options.accumulation > 1
         gathered = 2 * widest.used if d.zero == 3 else state.used
         gradients = state.unreduced if d.zero < 2 and is_summed else widest.unreduced + state.trained * is_summed
@@ -174,10 +174,14 @@ class Estimator:
         routed = max(block.routed_bytes for block in self._stages(stages)[stage]) * rows / tp / cp
         return total, max(one.saved_bytes[0] for one, _ in passes) + ROUTED_COPIES * routed
 
-    def _sum_states(self, stages: int, stage: int, sharers: _Sharers, is_split: bool) -> tuple[_State, _State]:
+    def _sum_states(
+        self, stages: int, stage: int, sharers: _ReplicaAxes, is_split: bool
+    ) -> tuple[_StateTotals, _StateTotals]:
         """Also the largest block's."""
         states = [(self._state(block, sharers, is_split), n) for block, n in self._stages(stages)[stage].items()]
-        total = _State(*(sum(one[field] * count for one, count in states) for field in range(len(_State._fields))))
+        total = _StateTotals(
+            *(sum(one[field] * count for one, count in states) for field in range(len(_StateTotals._fields)))
+        )
         return total, max((one for one, _ in states), key=lambda one: one.used)
 
     def _find_pass(self, block: BlockDemands, rows: float, tp: int, cp: int, ep: int) -> _Pass:
@@ -229,16 +233,16 @@ class Estimator:
         moved = kernel.weight_bytes / weights + kernel.other_bytes * others
         return self._cluster.kernel_time(flops, moved, kernel.dtype, kernel.kind)
 
-    def _find_state(self, block: BlockDemands, sharers: _Sharers, is_split: bool) -> _State:
+    def _find_state(self, block: BlockDemands, sharers: _ReplicaAxes, is_split: bool) -> _StateTotals:
         dense = self._weights(block.dense, sharers.ranks, sharers.dense, is_split)
         routed = self._weights(block.routed, sharers.ranks, sharers.routed, is_split)
-        return _State(*map(sum, zip(dense, routed, strict=True)))
+        return _StateTotals(*map(sum, zip(dense, routed, strict=True)))
 
-    def _weights(self, weights: Weights, ranks: int, axes: tuple[tuple[int, int], ...], is_split: bool) -> _State:
+    def _weights(self, weights: Weights, ranks: int, axes: tuple[tuple[int, int], ...], is_split: bool) -> _StateTotals:
         copies = math.prod(size for size, _ in axes)
         used, stored, trained = (size * copies / ranks for size in weights)
         if copies == 1 or not used:
-            return _State(0, 0, used * (used != stored), trained, stored, trained)
+            return _StateTotals(0, 0, used * (used != stored), trained, stored, trained)
         wire = self._options.reduce_dtype
         sent = trained * wire.itemsize / 4 if wire else trained
         gather_s, reduce_s, share = 0.0, 0.0, 1.0
@@ -248,8 +252,8 @@ class Estimator:
             reduce_s += (axis.reduce_scatter if is_split else axis.all_reduce).time(sent * share) if sent else 0
             share /= size
         if not is_split:
-            return _State(0, reduce_s, used * (used != stored), trained, stored, trained)
-        return _State(gather_s, reduce_s, used, trained, stored / copies, trained / copies)
+            return _StateTotals(0, reduce_s, used * (used != stored), trained, stored, trained)
+        return _StateTotals(gather_s, reduce_s, used, trained, stored / copies, trained / copies)
 
     def _find_axis(self, ranks: int, inner: int) -> Axis:
         return self._cluster.network.axis((ranks, inner), 0)

@@ -51,7 +51,7 @@ def for_named_strategies(options: Options) -> Options:
 
 
 @dataclass
-class _Standings:
+class _SharedBest:
     """What a search shares with its rivals."""
 
     best: Outcome | None = None
@@ -68,8 +68,8 @@ class _Standings:
 class Search:
     """Finds the best plan for a task. ``settled`` is the grid that earlier compilations put the parameters on."""
 
-    def __init__(self, task: Task, settled: MeshShape | None = None, standings: _Standings | None = None) -> None:
-        self._task, self._options, self._standings = task, task.options, standings or _Standings()
+    def __init__(self, task: Task, settled: MeshShape | None = None, standings: _SharedBest | None = None) -> None:
+        self._task, self._options, self._standings = task, task.options, standings or _SharedBest()
         self._possible = Arrangements(task, settled)
         self._most = min(max(SOLVED_OPERATORS // max(len(structure(task.joint).nodes.ops), 1), FEWEST), MOST)
         self._is_deep = len(structure(task.joint).blocks) >= MANY_BLOCKS

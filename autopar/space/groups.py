@@ -60,7 +60,7 @@ class Port:
     may_be_partial: bool
 
 
-class Route(NamedTuple):
+class ReadPath(NamedTuple):
     """How a read is served: the base's layout, and each view's option with the layout that is then sliced from it."""
 
     base: ShardingSpec
@@ -85,7 +85,7 @@ class Groups:
         self._view_menus: dict[Op, Menu] = {}
         self._ports: dict[tuple, Port] = {}
         self._known_ports: dict[tuple, Port] = {}
-        self._routes: dict[tuple, Route] = {}
+        self._routes: dict[tuple, ReadPath] = {}
         self._first_draw: dict[int, Op] = {}
         tied: dict[tuple, Member] = {}
         seen: Counter[tuple] = Counter()
@@ -143,7 +143,7 @@ class Groups:
         reduced = made.may_be_partial and first.reader in self.member and first.backward == value.backward
         return self.wanted(first) if reduced else made
 
-    def route(self, read: Read, spec: ShardingSpec) -> Route:
+    def route(self, read: Read, spec: ShardingSpec) -> ReadPath:
         """Pull the layout that a reader needs back through the views. What a view cannot carry is sliced after it."""
         chain = self._chain(read)
         if (chain, spec) not in self._routes:
@@ -152,7 +152,7 @@ class Groups:
                 option = next(menu.by_result[s] for s in closure(needed, self._mesh) if s in menu.by_result)
                 steps.append((option, needed))
                 needed = option.inputs[0]
-            self._routes[chain, spec] = Route(needed, tuple(reversed(steps)))
+            self._routes[chain, spec] = ReadPath(needed, tuple(reversed(steps)))
         return self._routes[chain, spec]
 
     def _chain(self, read: Read) -> tuple[Menu, ...]:

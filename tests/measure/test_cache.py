@@ -52,7 +52,7 @@ def test_all_that_a_search_reads_is_in_the_key(folder):
     ]
     assert [change for change in changes if not solved(**change)[1]] == []
     assert len(list(folder.iterdir())) == len(changes)
-    with mock.patch.object(cache, "_source_digest", lambda: "edited"):
+    with mock.patch.object(cache, "source_digest", lambda: "edited"):
         assert solved()[1]
     with mock.patch.dict(cache.EQUATIONS, {"mine.matmul": "m k, k n -> m n"}):
         assert solved()[1]

@@ -1,11 +1,13 @@
 """The tables of an ``nn.Module``, which hold ties and ``None`` and can be written without running hooks."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
 from operator import attrgetter, is_, methodcaller
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
@@ -46,6 +48,19 @@ class ModuleTree:
     def _members(self, table: str) -> list[Any]:
         tables = filter(None, map(attrgetter(table), self._modules))
         return list(chain.from_iterable(map(methodcaller("values"), tables)))
+
+
+def meta_copy(module: nn.Module) -> nn.Module:
+    """A shallow copy of each module, with its tensors on the meta device. An initialiser runs on it at no cost."""
+
+    def blank(tensor: torch.Tensor) -> torch.Tensor:
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+    shell = copy.copy(module)
+    shell._parameters = {k: p if p is None else nn.Parameter(blank(p), False) for k, p in module._parameters.items()}
+    shell._buffers = {k: b if b is None else blank(b) for k, b in module._buffers.items()}
+    shell._modules = {k: m if m is None else meta_copy(m) for k, m in module._modules.items()}
+    return shell
 
 
 def transient_buffer_names(module: nn.Module) -> set[str]:

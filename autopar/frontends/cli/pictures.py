@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from autopar.base.compat.tensors import base_of
 from autopar.base.errors import AutoparError, OptionError
 from autopar.frontends.compiler import optimized_trace
 from autopar.ir.trace import Settings
@@ -99,7 +100,7 @@ def _features(model: Any, grid: tuple[int, ...] | None, pixels: Tensor) -> Tenso
 
 def _unsplit(pieces: Any) -> Tensor:
     """The tensor that was cut into pictures. Joining them again would hide from the planner that they are its rows."""
-    whole = pieces[0]._base
+    whole = base_of(pieces[0])
     is_whole = whole is not None and whole.numel() == sum(piece.numel() for piece in pieces)
     return whole if is_whole and whole.shape[-1] == pieces[0].shape[-1] else torch.cat(list(pieces))
 

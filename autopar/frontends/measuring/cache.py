@@ -16,12 +16,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import autopar_solver
 import torch
 
-import autopar
 from autopar.base import serialization
 from autopar.base.errors import PlanError
+from autopar.base.sources import source_digest
 from autopar.ir.graph import Joint
 from autopar.ir.identity import digest, graph_digest
 from autopar.job.hardware.calibrate import cache_folder
@@ -115,7 +114,7 @@ class PlanCache:
             signature["packings"] = [p._replace(lengths=(_roughly(sum(p.lengths)),)) for p in joint.packings]
             metas = [meta | {"count": _roughly(meta.get("count", 0))} for meta in metas]
         key = (
-            (_source_digest(), torch.__version__, sorted(EQUATIONS.items())),
+            (source_digest(), torch.__version__, sorted(EQUATIONS.items())),
             (graph_digest(joint), signature, [sorted(meta.items()) for meta in metas]),
             (cluster.to_dict(), replace(options, cluster=None, plan=None), given, facts),
         )
@@ -132,13 +131,3 @@ def _drop_oldest(folder: Path) -> None:
         total_bytes += entries[path].st_size
         if total_bytes > _MAX_BYTES:
             path.unlink()
-
-
-@functools.cache
-def _source_digest() -> str:
-    """A version's number would miss a checkout's edits."""
-    source = hashlib.sha256()
-    for package in (autopar, autopar_solver):
-        for path in sorted(Path(package.__path__[0]).rglob("*.py")):
-            source.update(path.read_bytes())
-    return source.hexdigest()

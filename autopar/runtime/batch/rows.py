@@ -18,7 +18,7 @@ from autopar.job.comm.communicator import Comm
 from autopar.state.parameters import gradients
 
 
-class _Way(NamedTuple):
+class _RowExchange(NamedTuple):
     """One rank's part in moving all rows."""
 
     leaving: Tensor | slice
@@ -69,7 +69,7 @@ class Rows:
         return _Join.apply(x.to(self.comm.device), self, dim, factor)
 
     @cached_property
-    def _ways(self) -> tuple[_Way, ...]:
+    def _ways(self) -> tuple[_RowExchange, ...]:
         """There and back. Rows between two ranks travel in the program's order."""
         if self.given == self.even and not self.order:
             return ()
@@ -80,12 +80,12 @@ class Rows:
         sent, received = (np.bincount(r, minlength=size).tolist() for r in (workers[callers == index], senders))
         arrived = senders.argsort(kind="stable")
         picks = [self._picks(numbers) for numbers in (passed, arrived.argsort(), arrived, passed.argsort())]
-        return _Way(picks[0], sent, received, picks[1]), _Way(picks[2], received, sent, picks[3])
+        return _RowExchange(picks[0], sent, received, picks[1]), _RowExchange(picks[2], received, sent, picks[3])
 
     def _picks(self, numbers: np.ndarray) -> Tensor | slice:
         return torch.from_numpy(numbers).to(self.comm.device, non_blocking=True) if self.order else slice(None)
 
-    def _move(self, x: Tensor, way: _Way, dim: int, outer: int, inner: int) -> Tensor:
+    def _move(self, x: Tensor, way: _RowExchange, dim: int, outer: int, inner: int) -> Tensor:
         before, after = x.shape[:dim], x.shape[dim + 1 :]
         rows = x.reshape(*before, outer, sum(way.sent), inner, *after).movedim(dim + 1, 0)[way.leaving]
         rows = self.comm.exchange_rows(rows.contiguous(), way.sent, way.received)[way.staying]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -32,13 +32,12 @@ class Modes:
         """These modes again; with ``training``, in training mode too."""
         with ExitStack() as stack:
             for table, keys, values in self._tables:
-                stack.callback(_refill, table, dict(table))
                 forced = {"training": True} if training and "training" in values else {}
-                _refill(table, {key: value for key, value in table.items() if key in keys} | values | forced)
+                kept = {key: value for key, value in table.items() if key in keys}
+                stack.enter_context(patch.dict(table, kept | values | forced, clear=True))
             for table, hooks in self._hooks:
                 if table or hooks:
-                    stack.callback(_refill, table, dict(table))
-                    _refill(table, dict(hooks))
+                    stack.enter_context(patch.dict(table, hooks, clear=True))
             stack.enter_context(torch.inference_mode(False))
             for parameter, flag in self._trainable:
                 stack.callback(parameter.requires_grad_, parameter.requires_grad)
@@ -46,8 +45,3 @@ class Modes:
             stack.enter_context(torch.set_grad_enabled(has_grad))
             stack.enter_context(torch.autocast(self._device_type, self._autocast, enabled=self._autocast is not None))
             yield
-
-
-def _refill(table: dict[str, Any], entries: dict[str, Any]) -> None:
-    table.clear()
-    table.update(entries)

@@ -18,7 +18,7 @@ from autopar.job.comm.transfer import Pending, Transfer
 from autopar.state.parameters.gradients import add_on_host
 
 
-class _Then(Pending):
+class _MappedPending(Pending):
     """A transfer whose results pass through a function."""
 
     def __init__(self, pending: Pending, function: Callable[[list[Any]], list[Any]]) -> None:
@@ -43,7 +43,7 @@ class Kept:
         if id(transfer) in self._results:
             return Pending(self._results[id(transfer)])
         pending = self._early.pop(id(transfer), None) or comm.start(transfer, tensors)
-        return _Then(pending, partial(self._keep, id(transfer)))
+        return _MappedPending(pending, partial(self._keep, id(transfer)))
 
     def _keep(self, key: int, results: list[Tensor]) -> list[Tensor]:
         self._results[key] = results
@@ -71,7 +71,7 @@ class Totals(Sums):
         runs_on = self._is_staged and not self.defers and transfer in self._held
         names = [None if x is self._totals.get(name) else name for name, x in zip(transfer.names, tensors, strict=True)]
         add: Any = partial(add_on_host, comm=comm, measures=not self.defers) if transfer.offload else Tensor.add_
-        pending = _Then(super().start(comm, transfer, tensors), partial(self._add, names, add))
+        pending = _MappedPending(super().start(comm, transfer, tensors), partial(self._add, names, add))
         if not runs_on:
             return pending
         self._running.append(pending)

@@ -23,7 +23,7 @@ from autopar.runtime.call import CallKind, Invocation
 from autopar.runtime.context import ModelContext, ModelPart
 from autopar.runtime.fallback import frames, gathered
 from autopar.runtime.fallback.collectives import meet_before_collectives
-from autopar.runtime.fallback.escaped import Deliver, escape
+from autopar.runtime.fallback.escaped import OwnRows, escape
 from autopar.runtime.fallback.generators import one_random_stream
 from autopar.runtime.fallback.local import LocalGatherer, ShardServer
 from autopar.runtime.fallback.memory import MemoryMeter
@@ -218,7 +218,7 @@ def _deliver(context: ModelContext, rows: Rows, lengths: dict[int, int], place: 
             "as long as the batch, so it is cut to each rank's rows, but it was not computed from them in a way that "
             'can be followed. With fallback="local" nothing is guessed.',
         )
-    y = Deliver.apply(x, rows, place)
+    y = OwnRows.apply(x, rows, place)
     if not (place and lengths):
         return y
     shape, padded = list(x.shape), [dim for dim, size in enumerate(x.shape) if size in lengths and dim != place.dim]

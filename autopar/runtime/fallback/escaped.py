@@ -71,7 +71,7 @@ def _write(func: Any, args: Any, kwargs: Any) -> Any:
     return func(*args, **kwargs)
 
 
-class Deliver(torch.autograd.Function):
+class OwnRows(torch.autograd.Function):
     """A rank's own rows of a tensor, or all of it. Backward takes the mean over ranks."""
 
     @staticmethod

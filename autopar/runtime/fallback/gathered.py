@@ -27,8 +27,8 @@ from autopar.state.parameters import masters
 from autopar.state.parameters.precision import python_dtype
 from autopar.state.tensors.conversion import convert
 from autopar.state.tensors.dtensors import local_of, storage_spec, wrap_like
+from autopar.state.tensors.whole.tensor import user_attributes
 
-_PRIVATE_NOTES = ("_autopar", "_is_param")
 _RELEASED_ELEMENTS = 2**14
 """From this size on, a parameter is gathered again for backward rather than kept."""
 _masters = WeakIdKeyDictionary()
@@ -155,7 +155,7 @@ class _LendingTable(dict):
 
 def _dressed_like(whole: Tensor, parameter: Tensor) -> Tensor:
     """With the attributes that the user gave the parameter, and the methods of its own class."""
-    vars(whole).update({key: value for key, value in vars(parameter).items() if not key.startswith(_PRIVATE_NOTES)})
+    vars(whole).update(user_attributes(parameter))
     if issubclass(own := type(parameter).__bases__[-1], nn.Parameter):
         whole.__class__ = own
     return whole

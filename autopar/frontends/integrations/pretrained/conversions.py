@@ -15,14 +15,14 @@ from autopar.base.errors import CheckpointError
 from autopar.state.tensors.sources import Concatenated, Stacked, TensorSource, Transposed, read_whole
 
 
-class Ingredient(NamedTuple):
+class ConverterInput(NamedTuple):
     key: str
     pattern: str
     """The converter's pattern that the key matches."""
     source: TensorSource
 
 
-def converted(converter: Any, name: str, ingredients: list[Ingredient], model: Any) -> dict[str, TensorSource]:
+def converted(converter: Any, name: str, ingredients: list[ConverterInput], model: Any) -> dict[str, TensorSource]:
     """What a ``WeightConverter`` makes of the ingredients, under the model's names."""
     convert = functools.partial(_convert, converter, name, ingredients, model)
     try:
@@ -39,7 +39,7 @@ def converted(converter: Any, name: str, ingredients: list[Ingredient], model: A
 
 
 def _convert(
-    converter: Any, name: str, ingredients: list[Ingredient], model: Any, read: Callable[[TensorSource], Tensor]
+    converter: Any, name: str, ingredients: list[ConverterInput], model: Any, read: Callable[[TensorSource], Tensor]
 ) -> dict[str, Tensor]:
     converter = copy.deepcopy(converter)
     for key, pattern, source in ingredients:
@@ -48,7 +48,7 @@ def _convert(
     return {target: value[0] if isinstance(value, list) else value for target, value in results.items()}
 
 
-def _rearranged(converter: Any, ingredients: list[Ingredient], shape: tuple[int, ...]) -> TensorSource | None:
+def _rearranged(converter: Any, ingredients: list[ConverterInput], shape: tuple[int, ...]) -> TensorSource | None:
     """``None`` unless the converter only stacks, concatenates and transposes."""
     from transformers import core_model_loading as loading
 

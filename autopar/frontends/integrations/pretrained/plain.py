@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -27,7 +27,7 @@ def as_plain(model: nn.Module, values: Mapping[int, Tensor]) -> Iterator[None]:
             parameters, buffers = own_parameters(module), own_buffers(module)
             settings = getattr(vars(module).get("config"), "__dict__", {})
             for table in (vars(module), parameters, buffers, settings):
-                stack.callback(_refill, table, dict(table))
+                stack.enter_context(patch.dict(table))
             undirect(module)
             vars(module).pop("save_pretrained", None)
             parameters.update({key: stand_in(p) for key, p in parameters.items() if id(p) in values})
@@ -41,8 +41,3 @@ def as_plain(model: nn.Module, values: Mapping[int, Tensor]) -> Iterator[None]:
 def zeros_for(tensor: Tensor) -> Tensor:
     """Of the shape and the model's dtype, in the memory of one element."""
     return torch.zeros((), dtype=model_dtype(tensor), device="cpu").expand(tensor.shape)
-
-
-def _refill(table: dict[str, Any], entries: dict[str, Any]) -> None:
-    table.clear()
-    table.update(entries)

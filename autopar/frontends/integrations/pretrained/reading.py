@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 import re
 import sys
@@ -13,8 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from autopar.base.compat.modules import meta_copy, own_buffers, own_parameters
+from autopar.base.compat.tensors import version_of
 from autopar.base.errors import CheckpointError
-from autopar.frontends.integrations.pretrained.conversions import Ingredient, converted
+from autopar.frontends.integrations.pretrained.conversions import ConverterInput, converted
 from autopar.frontends.integrations.pretrained.quantized import dequantized, is_float8
 from autopar.state.checkpoint.files import BLOCK_BYTES, FileTensor, read_header
 from autopar.state.checkpoint.folder import MANIFEST, read_json
@@ -102,7 +103,7 @@ def _renamed(stored: Mapping[str, TensorSource], weights: ModelTensors) -> tuple
     converters = [entry for entry in transforms if isinstance(entry, loading.WeightConverter)]
     converter_of = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     sources: dict[str, TensorSource] = {}
-    merges: dict[str, list[Ingredient]] = {}
+    merges: dict[str, list[ConverterInput]] = {}
     unused = []
     for key in sorted(stored, key=_natural_order):
         renamed, pattern = loading.rename_source_key(key, renamings, converters)
@@ -113,7 +114,7 @@ def _renamed(stored: Mapping[str, TensorSource], weights: ModelTensors) -> tuple
         elif pattern is None:
             sources[name] = stored[key]
         else:
-            merges.setdefault(name, []).append(Ingredient(key, pattern, stored[key]))
+            merges.setdefault(name, []).append(ConverterInput(key, pattern, stored[key]))
     for name, ingredients in merges.items():
         sources |= converted(converter_of[ingredients[0].pattern], name, ingredients, model)
     return sources, unused
@@ -142,14 +143,14 @@ def computed_tensors(weights: ModelTensors, names: Collection[str]) -> dict[str,
     """
     if not names:
         return {}
-    stand_in, blanks = _without_weights(weights.module), {}
+    stand_in, blanks = meta_copy(weights.module), {}
     initialised: dict[tuple[str, ...], None] = {}
     for name in names:
         *steps, attribute = name.split(".")
         module = stand_in.get_submodule(".".join(steps))
-        table: Any = module._parameters if attribute in module._parameters else module._buffers
+        table = own_parameters(module) if attribute in own_parameters(module) else own_buffers(module)
         table[attribute] = blank = torch.zeros_like(table[attribute], device="cpu")
-        blanks[name] = (module, attribute, blank, blank._version)
+        blanks[name] = (module, attribute, blank, version_of(blank))
         initialised |= {tuple(steps[:depth]): None for depth in range(len(steps) + 1)}
     for path in sorted(initialised, key=len, reverse=True):
         chain = [stand_in.get_submodule(".".join(path[:depth])) for depth in range(len(path), -1, -1)]
@@ -160,22 +161,8 @@ def computed_tensors(weights: ModelTensors, names: Collection[str]) -> dict[str,
     return {
         name: tensor
         for name, (module, attribute, blank, version) in blanks.items()
-        if (tensor := getattr(module, attribute)) is not blank or tensor._version != version
+        if (tensor := getattr(module, attribute)) is not blank or version_of(tensor) != version
     }
-
-
-def _without_weights(module: nn.Module) -> nn.Module:
-    """A copy on which an initialiser can run at no cost, and without touching ``module``."""
-    shell = copy.copy(module)
-    shell._parameters = {
-        name: p if p is None else nn.Parameter(torch.empty(p.shape, dtype=p.dtype, device="meta"), requires_grad=False)
-        for name, p in module._parameters.items()
-    }
-    shell._buffers = {
-        name: b if b is None else torch.empty_like(b, device="meta") for name, b in module._buffers.items()
-    }
-    shell._modules = {name: m if m is None else _without_weights(m) for name, m in module._modules.items()}
-    return shell
 
 
 def _with_prefix(key: str, names: Collection[str], model: nn.Module) -> str | None:

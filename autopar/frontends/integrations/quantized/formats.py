@@ -13,6 +13,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from autopar.base.compat.modules import own_parameters
 from autopar.ops.kernels.quantized import Encoding, join, name_table, split, table_on
 
 _BLOCKS_OF_A_RECORD = 8
@@ -35,7 +36,7 @@ class WeightFormat(Protocol):
 
 def format_of(layer: Any) -> Bnb4bit | Bnb8bit | Torchao | None:
     """``None`` unless this is a linear layer with a library's own ``forward`` and a frozen weight that it quantised."""
-    if not isinstance(layer, nn.Linear) or "forward" in vars(layer) or "weight" not in layer._parameters:
+    if not isinstance(layer, nn.Linear) or "forward" in vars(layer) or "weight" not in own_parameters(layer):
         return None
     weight: Any = layer.weight
     forward, bnb = type(layer).forward, getattr(sys.modules.get("bitsandbytes"), "nn", None)

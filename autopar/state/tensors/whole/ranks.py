@@ -23,8 +23,8 @@ from autopar.state.tensors.dtensors import same_layout, storage_spec, wrap_like
 _SAMPLE_SIZE = 4093
 _LABEL = "_autopar_label"
 _logger = logging.getLogger("autopar")
-_last_equal: tuple[Any, int] = (lambda: None, 0)
-"""A loop over parameters often applies one tensor to all. It is compared once."""
+_last_equal: weakref.WeakKeyDictionary[Comm, tuple[Any, int]] = weakref.WeakKeyDictionary()
+"""A loop over parameters often applies one scalar to all. It is compared once on each mesh."""
 
 
 class _Fingerprint(NamedTuple):
@@ -85,16 +85,16 @@ def part_for(value: Tensor, like: DTensor, doing: str, first_wins: bool = False)
 
 
 def is_equal_on_ranks(value: Tensor, like: DTensor, doing: str) -> bool:
-    global _last_equal
     comm = Comm.of(like.device_mesh)
     version = -1 if value.is_inference() else version_of(value)
-    if comm.size == 1 or value.is_meta or like.is_meta or (_last_equal[0]() is value and _last_equal[1] == version):
+    last, last_version = _last_equal.get(comm, (None, None))
+    if comm.size == 1 or value.is_meta or like.is_meta or (last_version == version and last and last() is value):
         return True
     view = _view(like, f"{doing} with a plain tensor of shape {tuple(value.shape)}")
     if len(set(agreement.extremes(comm, view, _Fingerprint(_checksum(value))))) > 1:
         return False
     if not value.ndim:
-        _last_equal = weakref.ref(value), version
+        _last_equal[comm] = weakref.ref(value), version
     return True
 
 

@@ -28,7 +28,6 @@ from autopar.state.tensors.whole.views import ViewTensor, sharded_behind, whole_
 
 _ALIASES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
 _CLEARING = ("zero_", "_foreach_zero_")
-_PRIVATE_NOTES = ("_autopar", "_is_param")
 
 
 class Whole:
@@ -148,7 +147,7 @@ class WholeDTensor(Whole, CellTensor):  # type: ignore[misc]
         ranks.before_use(self)
         plain = local_of(self).detach().requires_grad_(self.requires_grad)
         plain = nn.Parameter(plain, self.requires_grad) if isinstance(self, nn.Parameter) else plain
-        vars(plain).update({key: value for key, value in vars(self).items() if not key.startswith(_PRIVATE_NOTES)})
+        vars(plain).update(user_attributes(self))
         return plain.__reduce_ex__(protocol)
 
 
@@ -166,6 +165,10 @@ def install() -> None:
     patches.install("tensor data", _check_assignment)
     patches.install("archive", pickling.opened_late)
     boxes.install()
+
+
+def user_attributes(tensor: Tensor) -> dict[str, Any]:
+    return {key: value for key, value in vars(tensor).items() if not key.startswith(("_autopar", "_is_param"))}
 
 
 def take_over(tensor: Any) -> None:
