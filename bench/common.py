@@ -34,10 +34,10 @@ def training_step(model: nn.Module, optimizer: torch.optim.Optimizer, batch: Map
     return step
 
 
-def replicate(model: nn.Module) -> nn.Module:
+def replicate(model: nn.Module, **more: Any) -> nn.Module:
     """DDP without its avoidable copies."""
     with warnings.catch_warnings(action="ignore", category=FutureWarning):  # Only torch 2.13 has the newer keyword.
-        return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, broadcast_buffers=False)
+        return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, broadcast_buffers=False, **more)
 
 
 def own_rows(batch: Mapping[str, Tensor]) -> dict[str, Tensor]:

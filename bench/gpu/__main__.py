@@ -1,4 +1,4 @@
-"""The GPU suite, on one card as rank 0 of 8, beside compiled FSDP2: ``python -m bench.gpu``.
+"""The GPU suite, on one card as rank 0 of 8, beside compiled FSDP2 and DDP: ``python -m bench.gpu``.
 
 Collectives are fake and return local data, so this measures kernels, the host and memory, and no network. autopar plans
 for the card's real links.
@@ -15,30 +15,39 @@ from pathlib import Path
 
 from bench.common import RESULTS, table, write_json
 from bench.gpu import experts, sequences
+from bench.gpu.peers import ddp, fsdp2
 from bench.gpu.setup import CASES, GIB, Row, Setup
-from bench.gpu.sides import Side, fsdp2, ours
+from bench.gpu.sides import Side, ours
 from bench.gpu.turns import side_by_side, starts
 
 _SMALL: dict[str, Side] = {
-    "FSDP2": partial(fsdp2, reshard=False),
+    "FSDP2": fsdp2,
+    "FSDP2, CUDA graph": partial(fsdp2, graphs=True),
+    "DDP, CUDA graph": partial(ddp, graphs=True),
     "autopar": ours,
     "autopar eager": partial(ours, backend="eager"),
 }
+_LARGE: dict[str, Side] = {"FSDP2": fsdp2, "FSDP2, Liger": partial(fsdp2, chunks_loss=True), "autopar": ours}
 SIDES: dict[str, dict[str, Side]] = {
-    "llama-8b": {
-        "FSDP2": fsdp2,
-        "FSDP2 not resharding": partial(fsdp2, reshard=False),
-        "autopar": ours,
-        "autopar in 33 GiB": partial(ours, budget_gib=33),
-        **{f"FSDP2 {recipe}": partial(fsdp2, precision=recipe) for recipe in ("fp8", "fp8-rowwise")},
-        **{f"autopar {recipe}": partial(ours, precision=recipe) for recipe in ("fp8", "fp8-rowwise")},
+    "llama-8b": _LARGE,
+    "llama-8b in 33 GiB": {
+        "FSDP2": partial(fsdp2, reshard=True),
+        "FSDP2, Liger": partial(fsdp2, reshard=True, chunks_loss=True),
+        "autopar": partial(ours, budget_gib=33),
     },
-    "qwen3-2x4096": {name: _SMALL[name] for name in ("FSDP2", "autopar")},
+    "llama-8b in float8": {
+        f"{name} {recipe}": partial(side, precision=recipe)
+        for name, side in (("FSDP2", fsdp2), ("autopar", ours))
+        for recipe in ("fp8", "fp8-rowwise")
+    },
+    "qwen3-2x4096": _LARGE | {"DDP": ddp},
     "qwen3-1x512": _SMALL,
     "vit-l": _SMALL,
 }
+"""Our sides are compared with the fastest peer of their case."""
 COLUMNS = (
     ("ms", "step_s", 1e-3),
+    ("times the best peer", "gain", 1),
     ("predicted", "predicted_s", 1e-3),
     ("without links", "predicted_alone_s", 1e-3),
     ("kernels", "kernels_s", 1e-3),
@@ -53,7 +62,15 @@ COLUMNS = (
 
 
 def cells(row: Row) -> list[str]:
-    return [row["name"], *(f"{row[key] / unit:.1f}" if key in row else "" for _, key, unit in COLUMNS)]
+    figures = (f"{row[key] / unit:.{1 + (key == 'gain')}f}" if key in row else "" for _, key, unit in COLUMNS)
+    return [row["name"], *figures]
+
+
+def with_gain(row: Row, rows: list[Row]) -> Row:
+    case, _, side = row["name"].partition(": ")
+    others = (other for other in rows if other["name"].startswith(f"{case}: ") and "autopar" not in other["name"])
+    best_s = min((other["step_s"] for other in others if "step_s" in other), default=None)
+    return row | ({"gain": best_s / row["step_s"]} if best_s and "autopar" in side and "step_s" in row else {})
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -68,9 +85,9 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--out", type=Path, default=RESULTS / "gpu")
     args = parser.parse_args(argv)
     setups = {name: Setup(case, args.layers, args.steps, args.toy) for name, case in CASES.items()}
-    jobs = {f"{case}: {name}": (side, setups[case]) for case in SIDES for name, side in SIDES[case].items()}
+    jobs = {f"{case}: {name}": (side, setups[case.split()[0]]) for case in SIDES for name, side in SIDES[case].items()}
     jobs |= experts.jobs(setups["llama-8b"]) | ({} if args.toy else sequences.jobs(setups["llama-8b"]))
-    names = [name for name in jobs if re.search(args.only, name)]
+    names = [name for name in jobs if re.search(args.only, name) and not (args.toy and "Liger" in name)]
     rows: list[Row] = []
     began = time.monotonic()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
@@ -83,7 +100,7 @@ def main(argv: list[str] | None = None) -> int:
             print(f"[{time.monotonic() - began:3.0f} s]", row.get("error", ""), *cells(row), sep="  ", flush=True)
             write_json(args.out / "gpu.json", {"rows": rows})
     rows.sort(key=lambda row: names.index(row["name"]) if row["name"] in names else len(names))
-    print(table(["", *(title for title, _, _ in COLUMNS)], [cells(row) for row in rows]))
+    print(table(["", *(title for title, _, _ in COLUMNS)], [cells(with_gain(row, rows)) for row in rows]))
     print("Bytes sent are computed from the layouts; columns not marked as predicted are measured.")
     return int(any("error" in row for row in rows))
 

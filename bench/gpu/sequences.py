@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 from transformers import Gemma3ForCausalLM, Qwen3ForCausalLM
 
+from bench.gpu.peers import fsdp2
 from bench.gpu.setup import QWEN3_1_7B, Case, Setup
-from bench.gpu.sides import Job, fsdp2, ours
+from bench.gpu.sides import Job, ours
 
 GEMMA_3_4B = dict(
     vocab_size=262208, hidden_size=2560, intermediate_size=10240, num_hidden_layers=12, num_attention_heads=8,
@@ -61,6 +62,7 @@ def jobs(setup: Setup) -> dict[str, Job]:
     for name, case in CASES.items():
         own = partial(SequenceSetup, case, setup.layers, setup.steps, setup.toy, name)
         for attention in PEER_ATTENTION[name]:
-            found[f"{name}: FSDP2 {attention}"] = partial(fsdp2, reshard=False), own(attention)
+            found[f"{name}: FSDP2 {attention}"] = fsdp2, own(attention)
+            found[f"{name}: FSDP2 {attention}, Liger"] = partial(fsdp2, chunks_loss=True), own(attention)
         found[f"{name}: autopar"] = ours, own()
     return found

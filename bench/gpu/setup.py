@@ -6,13 +6,14 @@ import gc
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor
 from torch.profiler import ProfilerActivity, profile
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import LlamaForCausalLM, Qwen3ForCausalLM, ViTForImageClassification
@@ -32,6 +33,8 @@ TOY = dict(vocab_size=256, hidden_size=64, intermediate_size=128, num_attention_
 
 Step = Callable[[], Tensor]
 Row = dict[str, Any]
+Turn = Callable[[], tuple[Step, Callable[[], Row]]]
+"""Makes a training step, and what to ask after it has been measured."""
 
 
 class Case(NamedTuple):
@@ -67,6 +70,8 @@ class Setup:
     """In place of the model's own number."""
     steps: int
     toy: bool
+    only_compiles: bool = field(default=False, kw_only=True)
+    """It fills the compilers' caches while others use the card, so nothing is worth measuring."""
 
     @property
     def device(self) -> torch.device:
@@ -98,14 +103,16 @@ class Setup:
             pictures = torch.randn(rows, 3, 224, 224, dtype=torch.bfloat16)
             return {"pixel_values": pictures, "labels": torch.randint(config.num_labels, (rows,))}
 
-    def trainer(self, model: nn.Module, after_step: Callable[[], Any] = lambda: None) -> Step:
+    def trainer(
+        self, model: nn.Module, after_step: Callable[[], Any] = lambda: None, is_captured: bool = False
+    ) -> Step:
         """Fill this rank's shards and return a training step on random data, which arrives in new tensors each time."""
         torch.manual_seed(0)
         with torch.no_grad():
             for name, parameter in model.named_parameters():
-                local = parameter.to_local()
+                local = parameter.to_local() if isinstance(parameter, DTensor) else parameter
                 local.normal_(std=0.02) if parameter.ndim > 1 else local.fill_(float("bias" not in name))
-        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True, capturable=is_captured)
         batch = self.batch(model.config)
 
         def step() -> Tensor:

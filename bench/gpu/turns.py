@@ -35,6 +35,7 @@ class Process:
     @staticmethod
     def _main(work: Callable[[Connection], Iterator[Any]], cache: Path, pipe: Connection) -> None:
         os.environ.update(TORCHINDUCTOR_CACHE_DIR=str(cache / "inductor"), TRITON_CACHE_DIR=str(cache / "triton"))
+        os.environ["AUTOPAR_CACHE"] = str(cache / "autopar")
         try:
             for row in work(pipe):
                 pipe.send(row)
@@ -63,7 +64,7 @@ def _measure(side: Side, setup: Setup, with_host_profile: bool, pipe: Connection
     from torch._inductor import config
 
     config.compile_threads = 1
-    setup.timed(side(replace(setup, layers=3))()[0])
+    setup.timed(side(replace(setup, layers=3, only_compiles=True))()[0])
     gc.collect()
     turn = side(setup)
     gc.collect()
@@ -81,9 +82,9 @@ def _start(setup: Setup, with_host_profile: bool, pipe: Connection) -> Iterator[
     row, began = {}, time.perf_counter()
 
     def first_step() -> None:
-        turn = ours(setup)
+        step, _ = ours(setup, cache=True)()
         row["compile_s"] = time.perf_counter() - began
-        setup.timed(turn()[0])
+        setup.timed(step)
         row["first_step_s"] = time.perf_counter() - began
 
     row["host_profile"] = host_profile(first_step, 120) if with_host_profile else first_step()
