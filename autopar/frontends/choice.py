@@ -8,7 +8,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
@@ -19,12 +19,13 @@ from autopar.base.progress import Phase
 from autopar.capture import Trace
 from autopar.frontends.measuring import tuning
 from autopar.frontends.measuring.cache import PlanCache, Plans
-from autopar.frontends.measuring.convolutions import with_convolutions
+from autopar.frontends.measuring.kernels import corrections_for
 from autopar.frontends.measuring.trials import Example, Trials, program_of, usable_memory
 from autopar.ir.graph import Joint
 from autopar.job.comm import agreement
 from autopar.job.comm.communicator import Comm
 from autopar.job.hardware.cluster import Cluster
+from autopar.job.hardware.parts import Corrections
 from autopar.plan import Plan
 from autopar.plan.comparison import Comparison
 from autopar.plan.options import Options
@@ -32,6 +33,8 @@ from autopar.runtime.batch.join import Batch
 from autopar.runtime.interface import Request
 
 T = TypeVar("T")
+_SURPRISE = 1.15
+"""If a plan's kernels were priced so many times too high or too low, the search is made again."""
 _logger = logging.getLogger("autopar")
 
 
@@ -58,6 +61,8 @@ class PlanChooser:
         self._example: Example | None = None
         self._tuned: dict[str, Plan] = {}
         """By the module's name. Its later plans keep these layouts."""
+        self._corrections: dict[str, Corrections] = {}
+        """By the module's name, from the first plan whose kernels were timed."""
 
     @property
     def cluster(self) -> Cluster | None:
@@ -81,21 +86,25 @@ class PlanChooser:
         if request.storage or request.like or request.is_minor or autograd.in_backward():
             options = dataclasses.replace(options, tune=0)  # Layouts are settled, or it is a small part of a step.
         cache = self._cache(joint, request, options)
-        search = functools.partial(self._plan, joint, request, options)
-        if not options.tune:
-            return cast(Plan, self._on_first_rank(lambda: cache.through(lambda: {"": search()}))[""])
         if not (plan := (self._on_first_rank(cache.load) or {}).get("")):
-            is_open = options.strategy == "auto" and options.plan is None
-            rivals = functools.partial(self._rivals, joint, request, options) if is_open else dict
-            plans = self._on_first_rank(lambda: tuning.candidates(search(), rivals, options.tune))
-            tuning.make_room(comm, self._model.parameters(), plans.values())
-            plan = tuning.fastest(comm, self._trials(trace, request, options).timed(plans), plans)
+            plan = own = self._calibrated_plan(joint, request, options)
+            if options.tune:
+                is_open = options.strategy == "auto" and options.plan is None
+                rivals = functools.partial(self._rivals, joint, request, options) if is_open else dict
+                plans = self._on_first_rank(lambda: tuning.candidates(own, rivals, options.tune))
+                tuning.make_room(comm, self._model.parameters(), plans.values())
+                plan = tuning.fastest(comm, self._trials(trace, request, options).timed(plans), plans)
             self._on_first_rank(lambda: bool(cache.store({"": plan})))
-        self._tuned[request.name] = plan
+        self._corrections[request.name] = plan.cluster.kernels.corrections
+        if options.tune:
+            self._tuned[request.name] = plan
         return plan
 
     def compare(self, trace: Trace, request: Request, options: Options, measures: bool) -> Comparison:
         self.budget_bytes()
+        if not (options.cluster or options.plan):
+            with suppress(InfeasibleError):
+                self.choose(trace, request, dataclasses.replace(options, tune=0))  # It times the kernels.
         plans = self._on_first_rank(lambda: self._rivals(trace.joint, request, options))
         if not (measures or options.tune):
             return Comparison(plans)
@@ -146,15 +155,37 @@ class PlanChooser:
     def _clusters(self, request: Request, options: Options) -> list[Cluster]:
         """Other models share the device, but not an explicit budget; and some of them may be garbage by now."""
         assert self._cluster is not None
-        rest = dataclasses.replace(self._cluster, memory=max(self._cluster.memory - request.shared_bytes, 1))
-        return [rest] * bool(request.shared_bytes and options.memory is None and options.plan is None) + [self._cluster]
+        cluster = self._cluster.corrected(self._corrections.get(request.name, self._cluster.kernels.corrections))
+        rest = dataclasses.replace(cluster, memory=max(cluster.memory - request.shared_bytes, 1))
+        return [rest] * bool(request.shared_bytes and options.memory is None and options.plan is None) + [cluster]
 
-    def _calibrated(self, cluster: Cluster, joint: Joint, options: Options) -> Cluster:
-        return cluster if options.cluster or options.plan else with_convolutions(cluster, joint, self._comm)
+    def _calibrated_plan(self, joint: Joint, request: Request, options: Options) -> Plan:
+        """A search, and a timing of the kernels that it chose, unless an earlier plan's were timed."""
+        search = functools.partial(self._plan, joint, request, options)
+        plan = self._on_first_rank(search)
+        is_timed = plan.cluster.kernels.corrections != Corrections()
+        if is_timed or options.cluster or options.plan or request.like or autograd.in_backward():
+            return plan
+        for may_search in (True, False):
+            with Phase("Timing kernels").running():
+                found = self._corrections[request.name] = corrections_for(self._comm, joint, plan, options)
+            if found == plan.cluster.kernels.corrections:
+                break
+            before = plan
+            plan = self._on_first_rank(
+                functools.partial(planner.repriced, joint, plan, plan.cluster.corrected(found), options)
+            )
+            ratio = sum(plan.kernel_times.values()) / sum(before.kernel_times.values())
+            has_choice = self._comm.size > 1 or plan.host_memory or "recompute" in plan.time_parts
+            if not (may_search and has_choice) or 1 / _SURPRISE < ratio < _SURPRISE:
+                break
+            if program_of(plan := self._on_first_rank(search)) == program_of(before):
+                break
+        return plan
 
     def _plan(self, joint: Joint, request: Request, options: Options) -> Plan:
         arguments = self._arguments(request)
-        *beside, alone = (self._calibrated(each, joint, options) for each in self._clusters(request, options))
+        *beside, alone = self._clusters(request, options)
         if request.storage and not request.like and (tuned := self._tuned.get(request.name)):
             with suppress(AutoparError):
                 kept = dataclasses.replace(options, plan=tuned)
@@ -171,7 +202,7 @@ class PlanChooser:
 
         def search() -> Plans:
             arguments = self._arguments(request)
-            cluster = self._calibrated(self._clusters(request, options)[0], joint, options)
+            cluster = self._clusters(request, options)[0]
             named = {name: arguments[name] for name in ("model_name", "progress")}
             plans = planner.compare_plans(joint, self._comm.shape, cluster, options, **named)
             for name, plan in plans.items() if arguments["can_replay"] or arguments["reserved_bytes"] else ():

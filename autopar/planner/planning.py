@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,8 +15,9 @@ from autopar.base.errors import AutoparError, InfeasibleError, OptionError
 from autopar.base.garbage import collected_rarely
 from autopar.base.units import format_bytes
 from autopar.codegen.accumulate import products_add
+from autopar.codegen.code import Instruction
 from autopar.codegen.lower import Target
-from autopar.codegen.passes import generate
+from autopar.codegen.passes import generate, make_code
 from autopar.ir.graph import Joint
 from autopar.ir.layout.sizes import Hints
 from autopar.ir.layout.spec import Coordinate, MeshShape
@@ -146,6 +148,35 @@ def make_program(joint: Joint, plan: Plan, options: Options, coordinate: Coordin
     stage = coordinate[0] if grid.is_staged else 0
     within = (coordinate[0] - stage, *coordinate[1:], *[MICROBATCH] * (grid.microbatches > 1))
     return generate(Target(space, within, device, options.reduce_dtype), decisions, _resolved(options, plan), stage)
+
+
+@collected_rarely()
+def priced_instructions(joint: Joint, plan: Plan, options: Options, rank: int) -> list[tuple[Instruction, float]]:
+    """The operators of this rank's stage as its first rank runs them, in order, with their predicted seconds."""
+    widths.adopt_widths(joint, plan)
+    (space, decisions), pricing = decided(joint, plan, options), pricing_of(joint, plan, options)
+    stage = rank * plan.stages // math.prod(plan.mesh)
+    codes = make_code(first_rank(space, plan.cluster, options), decisions, options.backend, stage).chunks.values()
+    operators = (each for code in codes for each in code.instructions() if each.op and each.option)
+    return [(each, pricing.instruction(each).compute_s) for each in operators]
+
+
+@collected_rarely()
+def repriced(joint: Joint, plan: Plan, cluster: Cluster, options: Options) -> Plan:
+    """The same decisions, with the times that they take under other corrections."""
+    plan = replace(plan, cluster=cluster)
+    (space, decisions), pricing = decided(joint, plan, options), pricing_of(joint, plan, options)
+    simulator = Simulator(pricing, first_rank(space, cluster, options), decisions, options)
+    times = simulator.timing.facts(simulator.memory(joint.hints, plan.memory_parts.get("other", 0)))
+    extra_bytes, accounts = plan.memory_parts.get("CUDA graphs", 0), simulator.timing.activities
+    stages = zip(times["stage_plans"], plan.stage_plans, strict=True)
+    times["stage_plans"] = tuple(replace(new, peak_memory=old.peak_memory) for new, old in stages)
+    times["memory_curve"] = tuple((time_s, level + extra_bytes) for time_s, level in times["memory_curve"])
+    blocks = tuple(
+        replace(block, compute_time=accounts.block_times[number]) for number, block in enumerate(plan.blocks)
+    )
+    kernel_times = pricing.kernels(decisions)[0]
+    return replace(plan, blocks=blocks, replicated=accounts.replicated, kernel_times=kernel_times, **times)
 
 
 def peak_memory(joint: Joint, plan: Plan, options: Options, hints: Hints) -> int:

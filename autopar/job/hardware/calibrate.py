@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import logging
 import math
 import os
@@ -20,6 +19,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from autopar.base.allocation import available_memory, shared_cores, usable_cores
 from autopar.base.compat.tracing import disable_dispatch_modes
 from autopar.base.errors import PlanError
+from autopar.job.comm.agreement import digest
 from autopar.job.comm.communicator import Comm
 from autopar.job.hardware import probes
 from autopar.job.hardware.parts import COLLECTIVES, Axis, Line, Network
@@ -28,7 +28,7 @@ from autopar.job.hardware.record import ClusterRecord
 from autopar.job.mesh import reshaped
 from autopar.job.rendezvous import host_identity
 
-_REVISION = 6
+_REVISION = 7
 """Raise it when the probes or the transports change, so that older measurements are not used."""
 _measured: dict[str, ClusterRecord] = {}
 
@@ -54,15 +54,18 @@ def measure(mesh: DeviceMesh, refresh: bool) -> ClusterRecord:
 def _calibrate(comm: Comm) -> ClusterRecord:
     name = _device_name(comm.device)
     preset = PRESETS[_nearest_preset(name, comm.device)]
-    crowding = _crowding(comm)
+    crowding = crowding_of(comm)
     kernels, host_bandwidth, host_memory_bandwidth = probes.device_figures(comm, preset.kernels, crowding)
     if _named_preset(name) is None:
         kernels = replace(kernels, peak=None)
+    overlap = preset.overlap
     if comm.lanes.host is None:
         network, axes = preset.network, preset.network.axes(comm.shape)
     else:
         axes = tuple(probes.axis_figures(comm, axis, preset.network, crowding) for axis in range(len(comm.shape)))
         network = _network(comm, comm.lanes.host.hosts, axes, preset.network, crowding)
+        if comm.size > 1 and comm.device.type == "cuda" and not comm.lanes.uses_links(comm.device):
+            overlap = probes.overlap(comm, axes)
     cluster = ClusterRecord(
         name=name,
         shape=comm.shape,
@@ -73,7 +76,7 @@ def _calibrate(comm: Comm) -> ClusterRecord:
         axes=axes,
         host_bandwidth=host_bandwidth,
         host_memory_bandwidth=host_memory_bandwidth,
-        overlap=preset.overlap,
+        overlap=overlap,
     )
     return comm.broadcast_object(cluster)
 
@@ -108,11 +111,7 @@ def _key(comm: Comm) -> str:
         (comm.shape, hosts, lanes.backend, lanes.transport),
         sorted((name, value) for name, value in os.environ.items() if re.match(r"(NCCL|GLOO)_(?!HOSTID)", name)),
     )
-    return f"{_digest(comm.exchange([_digest(own)])):014x}"
-
-
-def _digest(value: object) -> int:
-    return int.from_bytes(hashlib.sha256(repr(value).encode()).digest()[:7], "big")
+    return f"{digest(comm.exchange([digest(own)])):014x}"
 
 
 def cache_folder() -> Path:
@@ -158,11 +157,11 @@ def _sharers(comm: Comm, of_host: bool = False) -> int:
         return 1
     is_gpu = comm.device.type == "cuda" and not of_host
     device = str(torch.cuda.get_device_properties(comm.device).uuid) if is_gpu else None
-    rows = comm.exchange([_digest((host_identity(), device))])
+    rows = comm.exchange([digest((host_identity(), device))])
     return rows.count(rows[comm.index])
 
 
-def _crowding(comm: Comm) -> float:
+def crowding_of(comm: Comm) -> float:
     """How much slower long work is than short probes, because ranks take turns on the cores."""
     if comm.device.type != "cpu":
         return 1.0

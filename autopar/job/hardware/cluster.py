@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from autopar.base.errors import OptionError, did_you_mean
 from autopar.base.units import format_bytes, parse_memory, parse_shape
 from autopar.job.hardware import calibrate
-from autopar.job.hardware.parts import COLLECTIVES
+from autopar.job.hardware.parts import COLLECTIVES, Corrections
 from autopar.job.hardware.presets import GPU_MARGIN, PRESETS, network_bandwidth
 from autopar.job.hardware.record import ClusterRecord, checked_shape
 from autopar.job.mesh import init_mesh
@@ -83,16 +83,21 @@ class Cluster(ClusterRecord):
                 axes[number] = axis.scaled(self.axes[old], network.axis(self.shape, old))
         return replace(self, shape=sizes, axes=tuple(axes))
 
+    def corrected(self, corrections: Corrections) -> Cluster:
+        return replace(self, kernels=replace(self.kernels, corrections=corrections))
+
     @property
     def memory_bandwidth(self) -> float:
         return self.kernels.memory_bandwidth
 
     def kernel_time(self, flops: float, bytes_moved: float, dtype: torch.dtype, kind: str = "matmul") -> float:
         """Seconds, launch included. ``kind`` is "matmul", "attention", "convolution" or "memory"."""
-        return self.kernels.time(flops * self._lag, bytes_moved * self._lag, dtype, kind)
+        time_s = self.kernels.time(flops * self.lag, bytes_moved * self.lag, dtype, kind)
+        return time_s * getattr(self.kernels.corrections, kind)
 
     @property
-    def _lag(self) -> float:
+    def lag(self) -> float:
+        """The slowest rank's time for a kernel, over a typical rank's."""
         return 1 + self.network.straggling * math.log2(math.prod(self.shape))
 
     def collective_time(self, kind: str, axis: int, size_bytes: float) -> float:

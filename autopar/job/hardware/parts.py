@@ -33,6 +33,16 @@ class Rates:
 
 
 @dataclass(frozen=True)
+class Corrections:
+    """How many times the roofline's time one model's kernels of each kind were found to take."""
+
+    matmul: Positive = 1.0
+    attention: Positive = 1.0
+    convolution: Positive = 1.0
+    memory: Positive = 1.0
+
+
+@dataclass(frozen=True)
 class Kernels:
     """A roofline with achieved figures, not peak ones. Bandwidths are in bytes per second."""
 
@@ -57,6 +67,7 @@ class Kernels:
     """Each query's start, end and diagonal tile cost attention as much as this many more keys."""
     unaligned: Positive = 1.0
     """How much slower a narrow-float product is if its operands' rows are no multiple of 16 bytes."""
+    corrections: Corrections = Corrections()
 
     def peak_flops(self, dtype: torch.dtype) -> float:
         return (self.peak or self.matmul).of(dtype)

@@ -9,7 +9,8 @@ from __future__ import annotations
 import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -17,7 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from autopar.base.compat.operators import fused_adamw
+from autopar.base.compat.operators import fused_adamw, keep_gpu_waiting
 from autopar.ir.layout.convert import Kind
 from autopar.job.comm.communicator import Comm
 from autopar.job.comm.offload import update_threads
@@ -29,6 +30,10 @@ _SUSTAINED_S = 0.7
 """A GPU is faster in a burst than in training, where its power limit has lowered the clock."""
 _LONG_COLLECTIVE_S = 0.004
 """A collective that takes this much longer than its latency shows the bandwidth well enough."""
+_SHORT_KERNEL_S = 1e-4
+"""The host may take longer to launch a kernel under this than the GPU to run it."""
+_LEAST_OVERLAP = 0.3
+"""Even traffic that hides badly is best started early, since ranks arrive at different times."""
 
 
 def uses_tf32(device: torch.device) -> bool:
@@ -83,6 +88,29 @@ def axis_figures(comm: Comm, axis: int, default: Network, crowding: float) -> Ax
     return Axis(*lines)
 
 
+def overlap(comm: Comm, axes: Sequence[Axis]) -> float:
+    """The share of a gather's time that hides behind products, on the slowest axis. Equal on all ranks."""
+    axis = min((axis for axis, ranks in enumerate(comm.shape) if ranks > 1), key=lambda n: axes[n].all_gather.bandwidth)
+    size_bytes = min(int(axes[axis].all_gather.bandwidth * _LONG_COLLECTIVE_S), 128 * MIB)
+    gather, x = collective(comm, "all_gather", axis, size_bytes, "gather"), sample((4096,) * 2, torch.half, comm.device)
+    product = partial(torch.mm, x, x)
+
+    def alone_s(call: Callable[[], object]) -> float:
+        return _together_s(comm, call, trials=5, repeats=1, clock=time.perf_counter)
+
+    count = min(math.ceil(8 * alone_s(gather) / alone_s(product)), 200)
+
+    def run(gathers: int, products: int) -> None:
+        with torch.cuda.stream(comm.lanes.stream("gather")) if x.is_cuda else nullcontext():
+            for _ in range(gathers):
+                gather()
+        for _ in range(products):
+            product()
+
+    traffic_s, compute_s, both_s = (alone_s(partial(run, *counts)) for counts in ((4, 0), (0, count), (4, count)))
+    return min(max((traffic_s + compute_s - both_s) / min(traffic_s, compute_s), _LEAST_OVERLAP), 1.0)
+
+
 def _is_own_work(comm: Comm, axis: int) -> bool:
     """Whether a collective is all copying by this thread. Its CPU time is then immune to other load on the host."""
     host = comm.lanes.host
@@ -101,13 +129,18 @@ def collective(comm: Comm, kind: Kind, axis: int, size_bytes: int, lane: str = "
 
 
 def _collective_s(comm: Comm, kind: Kind, axis: int, size_bytes: int, trials: int) -> float:
+    clock = time.thread_time if _is_own_work(comm, axis) else time.perf_counter
+    repeats = 4 if comm.device.type == "cuda" else 1
+    return _together_s(comm, collective(comm, kind, axis, size_bytes), trials, repeats, clock)
+
+
+def _together_s(comm: Comm, call: Callable[[], object], trials: int, repeats: int, clock: Callable[[], float]) -> float:
     """Equal on all ranks."""
-    call = collective(comm, kind, axis, size_bytes)
     call()
-    samples, clock = [], time.thread_time if _is_own_work(comm, axis) else time.perf_counter
+    samples = []
     for _ in range(trials):
         comm.exchange([0])
-        samples.append(round(_once_s(call, comm.device, 4 if comm.device.type == "cuda" else 1, clock) * 1e9))
+        samples.append(round(_once_s(call, comm.device, repeats, clock) * 1e9))
     # Ranks that arrive early also time their wait, so each trial counts by its faster half.
     by_trial = sorted(statistics.median_low(trial) for trial in zip(*comm.exchange(samples), strict=True))
     return max(by_trial[trials // 4] / 1e9, 1e-6)
@@ -250,9 +283,50 @@ def _training_s(function: Callable[..., Tensor], inputs: list[Tensor], repeats: 
 
 def sample(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """A GPU multiplies zeros faster than real values, because that takes less power."""
-    if device.type == "cpu":
+    if device.type == "cpu" or not dtype.is_floating_point:
         return torch.full(shape, 0.5, dtype=dtype, device=device)
-    return torch.randn(shape, dtype=dtype, device=device, generator=torch.Generator(device).manual_seed(0))
+    drawn, generator = dtype if dtype.itemsize > 1 else torch.half, torch.Generator(device).manual_seed(0)
+    return torch.randn(shape, dtype=drawn, device=device, generator=generator).to(dtype)
+
+
+def in_turns(calls: Sequence[tuple[Callable[[], Callable[[], object]], int]], device: torch.device) -> list[float]:
+    """The seconds of each call, given what makes it and how often a step runs it. Only one holds memory at a time.
+
+    As in training, a CPU comes to each from other work, and a GPU runs them long enough to reach its power limit.
+    """
+    if device.type == "cpu":
+        clock = time.thread_time if torch.get_num_threads() == 1 else time.perf_counter
+        rounds: list[list[float]] = []
+        while len(rounds) < 3 and sum(map(sum, rounds)) < _SUSTAINED_S:
+            rounds.append([_once_s(make(), device, 1, clock) for make, _ in calls])
+        return [statistics.median_low(samples) for samples in zip(*rounds, strict=True)]
+    first_s = _gpu_round([(make, 2, 0.0) for make, _ in calls], device)
+    share = (
+        _SUSTAINED_S / 2 / max(sum(n * time_s for (_, n), time_s in zip(calls, first_s, strict=True)), _SUSTAINED_S / 2)
+    )
+    turns = [
+        (make, min(math.ceil(n * share) + 1, 64), 2 * time_s * (time_s < _SHORT_KERNEL_S))
+        for (make, n), time_s in zip(calls, first_s, strict=True)
+    ]
+    return _gpu_round(turns * 2, device)[len(turns) :]
+
+
+def _gpu_round(
+    turns: Sequence[tuple[Callable[[], Callable[[], object]], int, float]], device: torch.device
+) -> list[float]:
+    """Each turn has its repeats, and the head start that the host gets for each."""
+    events, stream = [], torch.cuda.current_stream(device)
+    for make, repeats, head_start_s in turns:
+        call, (start, end) = make(), (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        keep_gpu_waiting(repeats * head_start_s)
+        start.record(stream)
+        for _ in range(repeats):
+            call()
+        end.record(stream)
+        events.append((start, end, repeats))
+        del call
+    stream.synchronize()
+    return [start.elapsed_time(end) / 1e3 / repeats for start, end, repeats in events]
 
 
 def typical_s(call: Callable[[], object], device: torch.device, repeats: int = 1, trials: int = 4) -> float:

@@ -1,0 +1,95 @@
+import os
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import autopar
+from autopar.frontends.measuring import kernels
+from autopar.job.comm.communicator import Comm
+from autopar.job.hardware import probes
+from tests.runtime.tools import ranks
+
+aten = torch.ops.aten
+
+
+class Mixer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.convolution, self.linear = nn.Conv2d(32, 32, 3, padding=1, groups=32), nn.Linear(32, 32)
+
+    def forward(self, x):
+        return self.linear(self.convolution(x).permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+
+def timing(seconds, seen):
+    """Every plan is timed, and a call takes ``seconds(call)``."""
+
+    def in_turns(calls, device):
+        seen.extend(made := [make() for make, _ in calls])
+        return [seconds(call) for call in made]
+
+    patches = mock.patch.multiple(kernels, _WORTHWHILE_S=0, _known={}, crowding_of=lambda comm: 1)
+    return patches, mock.patch.object(probes, "in_turns", in_turns)
+
+
+@ranks(2)
+def test_a_plan_is_priced_with_the_times_of_its_own_kernels(tmp_path):
+    mesh, seen = autopar.init_mesh(), []
+    autopar.Cluster.measure(mesh)
+    os.environ["AUTOPAR_CACHE"] = str(tmp_path)
+    model, x = nn.Sequential(*(Mixer() for _ in range(5))), torch.randn(8, 32, 8, 8)
+    slow = {aten.convolution.default: 1.0 + 2 * dist.get_rank(), aten.convolution_backward.default: 5.0}
+    options, state = {"strategy": "ddp", "memory": "1GiB"}, torch.get_rng_state()
+    first, second = timing(lambda call: slow.get(call.func, 1e-5), seen)
+    with first, second:
+        plan = autopar.solve(model, mesh, (x,), **options)
+        assert plan.kernel_times["convolution"] == pytest.approx(5 * (2 + 5))  # The mean of the ranks' times.
+        assert plan.step_time == pytest.approx(35, rel=0.01) == sum(block.compute_time for block in plan.blocks)
+        images = [call.args[0] for call in seen if call.func is aten.convolution.default]
+        assert [(len(image), image.stride(1)) for image in images] == [(4, 64), (4, 1)]  # Later ones are channels-last.
+
+        kernels._known.clear()
+        seen.clear()
+        assert autopar.solve(model, mesh, (x,), **options).step_time == plan.step_time
+        assert autopar.solve(model, mesh, (x,), **options, cluster="cpu:2").step_time < 1
+        assert not seen
+        assert autopar.compare(model, mesh, (x,))["zero3"].step_time > 10
+    assert torch.equal(torch.get_rng_state(), state)
+    plan.save(tmp_path / f"plan{dist.get_rank()}.json")
+    assert autopar.Plan.load(tmp_path / f"plan{dist.get_rank()}.json").cluster == plan.cluster
+
+
+@ranks(2)
+def test_kernels_that_are_slower_than_predicted_change_the_plan():
+    mesh, model, x = autopar.init_mesh(), nn.Linear(8, 8, bias=False), torch.randn(8, 8)
+    plans = []
+    for seconds in (1e-9, 1.0):
+        first, second = timing(lambda call, seconds=seconds: seconds, [])
+        with first, second:
+            plans.append(autopar.solve(model, mesh, (x,), cache=False))
+    assert not plans[0].comm_bytes and plans[1].comm_bytes
+
+
+@ranks(2)
+def test_timed_stages_and_recomputation_train_as_one_process_does():
+    torch.manual_seed(0)
+    blocks = (nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16).eval(), nn.GELU()) for _ in range(4))
+    plain, x = nn.Sequential(*blocks), torch.randn(8, 16)
+    plain(x).sum().backward()
+    expected = [parameter.grad for parameter in plain.parameters()]
+    plain.zero_grad()
+    with mock.patch.object(kernels, "_WORTHWHILE_S", 0):
+        model = autopar.compile(plain, autopar.init_mesh(), (x,), stages=2, microbatches=2, recompute=True, cache=False)
+    model(x).sum().backward()
+    assert model.plan.stages == 2 and model.plan.cluster.kernels.corrections.matmul != 1
+    torch.testing.assert_close([parameter.grad.full_tensor() for parameter in model.parameters()], expected)
+
+
+@pytest.mark.parametrize(("both_s", "hidden"), [(2.0, 1.0), (2.4, 0.6), (3.5, 0.3)])
+def test_overlap_is_the_share_of_the_traffic_that_adds_no_time(both_s, hidden):
+    comm, times = mock.Mock(Comm, shape=(2,), device=torch.device("cpu")), [0.25, 0.1, 1.0, 2.0, both_s]
+    with mock.patch.multiple(probes, _together_s=mock.Mock(side_effect=times), sample=mock.DEFAULT):
+        assert probes.overlap(comm, autopar.Cluster.preset("l4", 2).axes) == pytest.approx(hidden)
