@@ -6,6 +6,9 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 JOBS ?= 2
 BIN := $(VENV)/bin
+# torchao lies apart: wherever transformers finds it, every import is slower and prints warnings.
+TORCHAO_TESTS := PYTHONPATH=$(VENV)/apart $(BIN)/python -m pytest -n $(JOBS) -k torchao \
+	tests/state/test_quantized_optimizers.py tests/integrations/test_quantized.py
 
 .PHONY: demo test test-all lint
 
@@ -14,9 +17,11 @@ demo: $(VENV)/.installed
 
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -n $(JOBS) $(ARGS)
+	$(if $(ARGS),,$(TORCHAO_TESTS))
 
 test-all: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -n $(JOBS) -m "" $(ARGS)
+	$(if $(ARGS),,$(TORCHAO_TESTS))
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -35,4 +40,5 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/python
 
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(BIN)/python -m pip install -q -e ".[dev]"
+	$(BIN)/python -m pip install -q --no-deps --upgrade --target $(VENV)/apart torchao
 	touch $@

@@ -13,7 +13,7 @@ from torch import Tensor
 _KEY = "_autopar_notes"
 
 
-@dataclass
+@dataclass(slots=True)
 class ShardNotes:
     wait: Callable[[], None] | None = None
     """Waits for queued work on the shard. The other notes describe it as that work leaves it."""
@@ -32,21 +32,21 @@ class ShardNotes:
 
 
 def notes_of(shard: Tensor) -> ShardNotes | None:
-    return getattr(shard, _KEY, None)
+    return shard.__dict__.get(_KEY)
 
 
 def note(shard: Tensor, notes: ShardNotes) -> ShardNotes:
-    setattr(shard, _KEY, notes)
+    shard.__dict__[_KEY] = notes
     return notes
 
 
 def on_device(shard: Tensor) -> Tensor | None:
-    return notes.on_device if (notes := getattr(shard, _KEY, None)) else None
+    return notes.on_device if (notes := shard.__dict__.get(_KEY)) else None
 
 
 def awaited(shard: Tensor) -> ShardNotes | None:
     """The notes, once no work on the shard is queued."""
-    if (notes := getattr(shard, _KEY, None)) is not None and (wait := notes.wait) is not None:
+    if (notes := shard.__dict__.get(_KEY)) is not None and (wait := notes.wait) is not None:
         wait()
         notes.wait = None
     return notes
@@ -55,7 +55,7 @@ def awaited(shard: Tensor) -> ShardNotes | None:
 def take_notes(shard: Tensor) -> ShardNotes | None:
     """Wait for the shard, fetch its values and remove its notes. The caller owes it the division."""
     if (notes := awaited(shard)) is not None:
-        vars(shard).pop(_KEY, None)
+        shard.__dict__.pop(_KEY, None)
         if notes.on_device is not None:
             shard.copy_(notes.on_device)
     return notes

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
-from autopar.base.compat.tensors import is_lent, multiply_each_, norms_of, version_of
+from autopar.base.compat.tensors import dtensor_spec, is_lent, multiply_each_, norms_of, version_of
 from autopar.base.notes import ShardNotes, awaited, notes_of, renote
 from autopar.job.comm.communicator import Comm
 from autopar.state.tensors.dtensors import OnStages, local_values
@@ -34,10 +34,10 @@ def total_norm(tensors: Sequence[Tensor], order: float = 2.0, dtype: torch.dtype
         norms = [torch.linalg.vector_norm(to_global(tensor), order).to(tensors[0].device) for tensor in tensors]
         return torch.linalg.vector_norm(torch.stack(norms), order).to(dtype)
     meshes = _meshes(tensors)
-    on_mesh: dict[DeviceMesh | None, list[Tensor]] = defaultdict(list)
-    for tensor in tensors:
-        own = isinstance(tensor, DTensor) and len(meshes) > 1
-        on_mesh[tensor.device_mesh if own else next(iter(meshes), None)].append(tensor)  # type: ignore[attr-defined]
+    first = next(iter(meshes), None)
+    on_mesh: dict[DeviceMesh | None, list[Tensor]] = defaultdict(list, {} if meshes[1:] else {first: list(tensors)})
+    for tensor in tensors if meshes[1:] else ():
+        on_mesh[tensor.device_mesh if isinstance(tensor, DTensor) else first].append(tensor)
     totals = torch.stack([_total(group, mesh, order) for mesh, group in on_mesh.items()])
     return (totals.max() if order == math.inf else totals.sum().pow(1 / order)).to(dtype)
 
@@ -73,7 +73,7 @@ def scale_(tensors: Sequence[Tensor], factor: Tensor | float) -> None:
 
 
 def _meshes(tensors: Sequence[Tensor]) -> list[DeviceMesh]:
-    found = {id(tensor.device_mesh): tensor.device_mesh for tensor in tensors if isinstance(tensor, DTensor)}
+    found = {id(mesh := dtensor_spec(tensor).mesh): mesh for tensor in tensors if isinstance(tensor, DTensor)}
     return list(dict.fromkeys(found.values()))
 
 
@@ -83,15 +83,18 @@ def _total(tensors: Sequence[Tensor], mesh: DeviceMesh | None, order: float) -> 
     device = Comm.of(mesh).device if mesh is not None else tensors[0].device
     unknown: dict[tuple[torch.device, torch.dtype, int], list[Tensor]] = defaultdict(list)
     known: dict[tuple[torch.device, torch.dtype, int], list[Tensor]] = defaultdict(list)
+    counts: dict[tuple[Placement, ...], int] = {}
     for tensor in tensors:
-        if isinstance(tensor, DTensor) and not any(placement.is_partial() for placement in tensor.placements):
-            copies = math.prod(map(_copies, shape, tensor.placements))
-            if order == 2 and (norm := _noted_norm(tensor)) is not None:
-                known[norm.device, norm.dtype, copies].append(norm)
-                continue
-            local = _for_reading(tensor)
+        placements = dtensor_spec(tensor).placements if isinstance(tensor, DTensor) else None
+        if placements is not None and (copies := counts.get(placements)) is None:
+            copies = counts[placements] = math.prod(map(_copies, shape, placements))
+        if placements is None or not copies:
+            copies, local = math.prod(shape), tensor if placements is None else to_global(tensor)
+        elif order == 2 and (norm := _noted_norm(tensor)) is not None:
+            known[norm.device, norm.dtype, copies].append(norm)
+            continue
         else:
-            copies, local = math.prod(shape), to_global(tensor) if isinstance(tensor, DTensor) else tensor
+            local = _for_reading(tensor)
         if local.numel():
             unknown[local.device, local.dtype, copies].append(local.coalesce().values() if local.is_sparse else local)
     for key, group in unknown.items():
@@ -122,7 +125,10 @@ def _for_reading(tensor: Any) -> Tensor:
 
 
 def _copies(ranks: int, placement: Placement) -> int:
-    return len(placement.stages) if isinstance(placement, OnStages) else ranks if placement.is_replicate() else 1
+    """0 for summands, which are no copies of anything."""
+    if isinstance(placement, OnStages):
+        return len(placement.stages)
+    return ranks if placement.is_replicate() else int(not placement.is_partial())
 
 
 def _reduce(value: Tensor, mesh: DeviceMesh, largest: bool) -> Tensor:

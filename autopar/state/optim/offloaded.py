@@ -5,16 +5,43 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from autopar.base.notes import ShardNotes, note, on_device
+from autopar.base.compat.tensors import is_lent
+from autopar.base.notes import ShardNotes, note, on_device, settle
 from autopar.ir.hosting import STREAMED_BYTES
 from autopar.job.comm.communicator import Comm
 from autopar.job.comm.offload import place_in_forward
+from autopar.job.pinned import host_empty
 from autopar.state.optim.updates import Row, Update
 from autopar.state.parameters import worker
+from autopar.state.parameters.masters import hosting_of
+from autopar.state.tensors.whole.tensor import WholeDTensor
+
+
+def prepare(update: Update, row: Row, entries: Sequence[Any], is_shared: bool) -> bool:
+    """Whether the row of these tensors can be queued. It is streamed even if it cannot wait: the host rounds in another
+    way, and other replicas may be able to wait.
+    """
+    (parameter, *_), (master, *others) = entries, row.tensors
+    if not parameter.ndim:
+        return False
+    row.can_wait = not is_shared and all(
+        not is_lent(shard) if isinstance(entry, WholeDTensor) else type(entry) is Tensor and not entry.ndim
+        for entry, shard in zip(entries, row.tensors, strict=True)
+    )
+    if (hosting := hosting_of(parameter)) and hosting.streams:
+        is_flat = all(x.shape == master.shape and x.is_contiguous() for x in (master, *others) if x.ndim)
+        # The gradient does not come back from the device, so the update must not be the one that unscales it.
+        row.is_streamed = is_flat and update.settings.get("grad_scale") is None
+    device = Comm.of(parameter.device_mesh).device if row.is_streamed and row.can_wait else master.device
+    for index, entry in enumerate(entries[2:] if device.type == "cuda" else (), 2):
+        if (shard := row.tensors[index]).ndim and not shard.is_pinned():  # The optimizer has just made it.
+            row.tensors[index] = entry.cell.local = host_empty(shard.shape, shard.dtype, device).copy_(shard)
+    return row.can_wait or row.is_streamed
 
 
 def queue(update: Update, rows: Sequence[Row], comm: Comm) -> None:
@@ -27,13 +54,8 @@ def queue(update: Update, rows: Sequence[Row], comm: Comm) -> None:
     update.run([Row([x.new_empty(0) if x.ndim else x for x in row.tensors], None) for row in rows])
     for row in sorted(tasks, key=lambda row: place_in_forward(row.tensors[0])):
         (_stream if row.is_streamed else _run_on_host)(update, row, comm)
-
-
-def can_stream(update: Update, row: Row) -> bool:
-    """The gradient does not come back from the device, so the update must not be one that unscales it."""
-    master, *others = row.tensors
-    fit = (x is not None and (not x.ndim or (x.shape == master.shape and x.is_contiguous())) for x in others)
-    return update.settings.get("grad_scale") is None and master.is_contiguous() and all(fit)
+    for shard in (shard for row in tasks if not row.can_wait for shard in row.tensors):
+        settle(shard)
 
 
 def _run_on_host(update: Update, row: Row, comm: Comm) -> None:

@@ -18,15 +18,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from autopar.base.compat import patches
-from autopar.base.compat.tensors import is_lent
 from autopar.base.errors import OptionError
 from autopar.base.notes import awaited, notes_of, settle, take_notes
 from autopar.job.comm.communicator import Comm
-from autopar.job.pinned import host_empty
 from autopar.state.optim import offloaded, owners
 from autopar.state.optim.updates import Row, Update
 from autopar.state.parameters import ownership, worker
-from autopar.state.parameters.masters import hosting_of, is_offloaded
+from autopar.state.parameters.masters import is_offloaded
 from autopar.state.tensors.dtensors import local_of, same_layout, wrap_like
 from autopar.state.tensors.interface import redistribute, spec_of
 from autopar.state.tensors.whole.tensor import WholeDTensor
@@ -72,76 +70,57 @@ def _on_shards(function: Callable[..., None], columns: Columns, settings: dict[s
     is_shared = len({id(g.cell.local) if isinstance(g, WholeDTensor) else id(g) for g in used[1]}) < len(used[1])
     for gradient in used[1] if is_shared else ():  # It must be divided only once.
         local_of(gradient)
-    update, rows = Update(function, settings, [bool(column) for column in columns]), []
-    queued: list[Row] = []
-    exposed: list[Row] = []
+    update, queued = Update(function, settings, [bool(column) for column in columns]), []
     at_once: dict[torch.device, list[Row]] = defaultdict(list)
-    for entries in zip(*used, strict=True):
-        rows.append(row := _row(*entries))
-        can_wait = False
-        if _is_hosted(entries[0]):
-            hosting, can_wait = hosting_of(entries[0]), not is_shared and _can_wait(entries, row)
-            row.is_streamed = bool(hosting and hosting.streams) and offloaded.can_stream(update, row)
-        (queued if can_wait or row.is_streamed else at_once[row.tensors[0].device]).append(row)
-        if row.is_streamed:  # Even if it cannot wait, since the host would round differently from other replicas.
-            _pin_state(entries, row) if can_wait else exposed.append(row)
+    unmade: list[tuple[int, Row]] = []
+    for index, entries in enumerate(zip(*used, strict=True)):
+        is_hosted = isinstance(entries[0], WholeDTensor) and is_offloaded(entries[0])
+        if (row := _row(*entries)).lacks_state:
+            unmade.append((index, row))
+        elif is_hosted and offloaded.prepare(update, row, entries, is_shared):
+            queued.append(row)
+            continue
+        take_notes(row.tensors[1])
+        at_once[row.tensors[0].device].append(row)
     on_host = update.on_host() if queued or any(device.type == "cpu" for device in at_once) else update
     if queued:
-        comm = Comm.of(next(p for p in used[0] if isinstance(p, WholeDTensor)).device_mesh)
-        offloaded.queue(on_host, queued, comm)
-    for shard in (shard for row in exposed for shard in row.tensors):
-        settle(shard)
+        offloaded.queue(on_host, queued, Comm.of(next(p for p in used[0] if isinstance(p, WholeDTensor)).device_mesh))
     for device in sorted(at_once, key=lambda device: device.type == "cpu"):
-        for row in at_once[device]:
-            take_notes(row.tensors[1])
         (on_host if device.type == "cpu" else update).run(at_once[device])
-    for number, column in enumerate(used[2:], 2):
-        for index, (like, row) in enumerate(zip(used[0], rows, strict=True)):
-            if column[index] is None and (made := row.tensors[number]) is not None:
-                column[index] = wrap_like(made, like) if isinstance(like, DTensor) else made
+    for index, row in unmade:
+        for column, made in zip(used[2:], row.tensors[2:], strict=True):
+            if column[index] is None and made is not None:
+                column[index] = wrap_like(made, like) if isinstance(like := used[0][index], DTensor) else made
 
 
 def _row(parameter: Tensor, gradient: Tensor, *state: Tensor | None) -> Row:
-    layout = parameter.cell.spec if isinstance(parameter, WholeDTensor) else None
-    notes = notes_of(parameter.cell.local) if isinstance(parameter, WholeDTensor) else None
-    copy_dtype = notes.copy.dtype if notes and notes.copy is not None else None
-    master, divisor = local_of(parameter), None
+    """A small model's step is mostly this function, so usual cases come first."""
+    row, layout = Row([parameter, gradient, *state], None), None
+    if isinstance(parameter, WholeDTensor):
+        layout = parameter.cell.spec
+        if (notes := notes_of(master := parameter.cell.local)) is not None:
+            row.copy_dtype = None if notes.copy is None else notes.copy.dtype
+            settle(master)
+    else:
+        master = local_of(parameter)
     if isinstance(gradient, WholeDTensor) and (
         gradient.cell.spec is layout or (isinstance(parameter, DTensor) and same_layout(gradient, parameter))
     ):
         notes = awaited(shard := gradient.cell.local)
-        divisor = notes.divisor if notes else None
+        row.divisor = notes and notes.divisor
     else:
         shard = _shard(gradient, parameter, is_gradient=True)
     if not shard.is_contiguous() and master.is_contiguous():
-        shard, divisor = settle(shard).contiguous(), None
-    tensors = [master, shard, *state]
-    for index, entry in enumerate(state, 2):  # A small model's step is mostly this loop, so usual cases come first.
+        shard, row.divisor = settle(shard).contiguous(), None
+    row.tensors[:2] = master, shard
+    for index, entry in enumerate(state, 2):
         if type(entry) is WholeDTensor and entry.cell.spec is layout:
-            tensors[index] = settle(entry.cell.local)
-        elif entry is not None and (type(entry) is not Tensor or entry.ndim):
-            tensors[index] = _shard(entry, parameter)
-    return Row(tensors, divisor, copy_dtype=copy_dtype)
-
-
-def _is_hosted(parameter: Tensor) -> bool:
-    return isinstance(parameter, WholeDTensor) and is_offloaded(parameter) and bool(parameter.ndim)
-
-
-def _pin_state(entries: Sequence[Any], row: Row) -> None:
-    """The optimizer has made it in ordinary memory, which the link cannot read beside other work."""
-    device = Comm.of(entries[0].device_mesh).device
-    for index, entry in enumerate(entries[2:] if device.type == "cuda" else (), 2):
-        if (shard := row.tensors[index]).ndim and not shard.is_pinned():
-            row.tensors[index] = entry.cell.local = host_empty(shard.shape, shard.dtype, device).copy_(shard)
-
-
-def _can_wait(entries: Sequence[Any], row: Row) -> bool:
-    """Whether nothing could use one of the shards without waiting for the update."""
-    return all(
-        not is_lent(shard) if isinstance(entry, WholeDTensor) else type(entry) is Tensor and not entry.ndim
-        for entry, shard in zip(entries, row.tensors, strict=True)
-    )
+            row.tensors[index] = settle(entry.cell.local)
+        elif entry is None:
+            row.lacks_state = True
+        elif type(entry) is not Tensor or entry.ndim:
+            row.tensors[index] = _shard(entry, parameter)
+    return row
 
 
 def _shard(entry: Tensor, parameter: Tensor, is_gradient: bool = False) -> Tensor:

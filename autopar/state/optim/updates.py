@@ -14,7 +14,7 @@ from autopar.base.compat.tensors import add_to_each_, divide_each_
 from autopar.ir.program import UPDATE_BATCH_BYTES
 
 
-@dataclass
+@dataclass(slots=True)
 class Row:
     """One parameter's share of an update."""
 
@@ -22,6 +22,9 @@ class Row:
     """The master, the gradient and each kind of state. A kind that the update will create is ``None``."""
     divisor: Tensor | None
     """What clipping has left to do to the gradient."""
+    lacks_state: bool = False
+    can_wait: bool = False
+    """Nothing could use one of the shards without waiting for a queued update."""
     is_streamed: bool = False
     copy_dtype: torch.dtype | None = None
     """Of the master's copy on the device, which a streamed update makes anew."""
@@ -75,9 +78,9 @@ class Update:
 
     def _run_fused(self, rows: Sequence[Row], divisor: Tensor | None) -> None:
         """The kernel divides the gradients as it reads them, and needs no temporary. It counts steps on the device."""
-        if not self.settings["fused"]:
-            steps = [row.tensors[-1] for row in rows]
-            copies = torch.stack(steps).to(rows[0].tensors[0].device, torch.float32, non_blocking=True).unbind()
+        device, steps = rows[0].tensors[0].device, [row.tensors[-1] for row in rows]
+        if not self.settings["fused"] and (device.type != "cpu" or any(x.dtype is not torch.float32 for x in steps)):
+            copies = torch.stack(steps).to(device, torch.float32, non_blocking=True).unbind()
             rows = [Row([*row.tensors[:-1], copy], None) for row, copy in zip(rows, copies, strict=True)]
             add_to_each_(steps, 1)
         self._call(rows, fused=True, grad_scale=divisor)
@@ -86,8 +89,9 @@ class Update:
         columns = [list(column) for column in zip(*(row.tensors for row in rows), strict=True)]
         given = iter(columns)
         self.function(*[next(given) if is_used else [] for is_used in self.is_used], **self.settings | changes)
-        for row, after in zip(rows, zip(*columns, strict=True), strict=True):
-            row.tensors = [made if x is None else x for x, made in zip(row.tensors, after, strict=True)]
+        for index, row in enumerate(rows):
+            if row.lacks_state:
+                row.tensors = [column[index] for column in columns]
 
 
 def _suits_fused(row: Row, is_asked_for: bool) -> bool:

@@ -117,9 +117,7 @@ def storage_of(tensor: DTensor) -> tuple[ShardingSpec, bool]:
 
 def is_offloaded(parameter: DTensor) -> bool:
     """On a CPU mesh, only a mark tells the host's buffers from the device's."""
-    if parameter.device_mesh.device_type == "cpu":
-        return vars(parameter).get(_OFFLOADED, False)
-    return parameter.device.type != parameter.device_mesh.device_type
+    return parameter.is_cpu and (vars(parameter).get(_OFFLOADED) or dtensor_spec(parameter).mesh.device_type != "cpu")
 
 
 def hosting_of(parameter: Tensor) -> Hosting | None:
