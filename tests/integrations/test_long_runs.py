@@ -1,8 +1,10 @@
 """The trainers' ways to save on a signal, and their files when all ranks write them."""
 
+import mmap
 import os
 import signal
 import time
+import zipfile
 from unittest import mock
 
 import pytest
@@ -13,6 +15,7 @@ from torch import nn
 
 import autopar
 from autopar.frontends.trainers import files
+from autopar.job.comm import agreement
 from autopar.job.comm.communicator import Comm
 from autopar.state.checkpoint import striping
 from tests.integrations.tools import OPTIONS, llama, on_job
@@ -101,13 +104,29 @@ def test_lightning_saves_and_requeues_once_when_one_rank_gets_the_signal_first(t
     assert on_job(signal_lightning, 2, tmp_path) == [1, 0]
 
 
+PAGE_BYTES = 8
+
+
+def assert_sound_zip(path):
+    with zipfile.ZipFile(path) as archive:
+        assert archive.testzip() is None
+        assert all(b"PK\7\10" + each.CRC.to_bytes(4, "little") in path.read_bytes() for each in archive.infolist())
+
+
+@mock.patch.object(striping, "MIN_BYTES", 0)
+@mock.patch.object(mmap, "PAGESIZE", PAGE_BYTES)
 def write_together(folder):
-    mesh, write, written = autopar.init_mesh((2, 2)), os.pwrite, []
-    parameters = nn.ParameterList([*twins(mesh)[0], autopar.sharded_parameter(torch.ones(5, 3), mesh, "S1,R@1")])
+    """Returns the bytes that this rank wrote, and the pages with the number of meetings before each."""
+    mesh, write, written, pages = autopar.init_mesh((2, 2)), os.pwrite, [], set()
+    odd = [torch.ones(5, 3), torch.arange(37.0).bfloat16(), torch.arange(63.0).view(7, 9).half()]
+    odd = map(autopar.sharded_parameter, odd, [mesh] * 3, ["S1,R@1", "S01", "R,S0"])
+    parameters = nn.ParameterList([*twins(mesh)[0], *odd])
     model = autopar.compile(llama(tie_word_embeddings=True), mesh, strategy="zero3", cluster="cpu:2x2")
 
     def counted(file, data, offset):
         written.append(len(data))
+        own = range(offset // PAGE_BYTES, (offset + len(data) - 1) // PAGE_BYTES + 1)
+        pages.update((meetings.call_count, os.fstat(file).st_ino, page) for page in own)
         return write(file, data, offset)
 
     def lost(file, data, offset):
@@ -117,25 +136,31 @@ def write_together(folder):
         return write(-1 if dist.get_rank() == 1 else file, data, offset)
 
     for name, pwrite in {"counted": counted, "lost": lost, "failing": failing}.items():
-        alone = mock.patch.object(files, "to_global", wraps=files.to_global)
-        with mock.patch.object(striping, "MIN_BYTES", 0), mock.patch.object(os, "pwrite", pwrite), alone as gathers:
-            value = {"state": parameters.state_dict(), "own": [torch.ones(2)] * (1 + dist.get_rank())}
+        with (
+            mock.patch.object(os, "pwrite", pwrite),
+            mock.patch.object(files, "to_global", wraps=files.to_global) as gathers,
+            mock.patch.object(agreement, "meet", wraps=agreement.meet) as meetings,
+        ):
+            value = {"own": [torch.ones(2) for _ in range(1 + dist.get_rank())], "state": parameters.state_dict()}
             files.save_whole(value, folder / name / "state.pt", Comm.of(mesh), dist.get_rank() == 0)
             autopar.save_pretrained(folder / name, model)
         assert (gathers.call_count < len(parameters)) == (name == "counted")
-        expected = {"state": autopar.full_state_dict(parameters), "own": [torch.ones(2)]}
-        for mmap in (False, True):
-            torch.testing.assert_close(torch.load(folder / name / "state.pt", mmap=mmap), expected, rtol=0, atol=0)
+        assert_sound_zip(folder / name / "state.pt")
+        expected = {"own": [torch.ones(2)], "state": autopar.full_state_dict(parameters)}
+        for maps in (False, True):
+            torch.testing.assert_close(torch.load(folder / name / "state.pt", mmap=maps), expected, rtol=0, atol=0)
         found, expected = (
             safetensors.torch.load_file(folder / name / "model.safetensors"),
             autopar.full_state_dict(model),
         )
         assert len(found) == len(expected) - 1 and all(torch.equal(found[key], expected[key]) for key in found)
         assert not list((folder / name).glob(".*"))
-    return sum(written)
+    return sum(written), pages
 
 
-def test_all_ranks_write_a_large_file_unless_the_file_system_loses_their_bytes(tmp_path):
+def test_all_ranks_write_a_large_file_but_never_one_page_at_once(tmp_path):
     pytest.importorskip("transformers")
-    written = on_ranks(write_together, 4, tmp_path)
+    written, pages = zip(*on_ranks(write_together, 4, tmp_path), strict=True)
     assert max(written) < sum(written) / 2 and min(written) > 0
+    assert len(set().union(*pages)) == sum(map(len, pages))
+    assert len({page[1:] for own in pages for page in own}) < sum(map(len, pages)), "ranks took turns at some"

@@ -21,7 +21,7 @@ from autopar.frontends.integrations.pretrained import formats
 from autopar.frontends.integrations.pretrained.plain import as_plain
 from autopar.frontends.integrations.quantized.layers import QuantizedLinear, unpacked
 from autopar.state.checkpoint import folder
-from autopar.state.checkpoint.files import FileTensor, lay_out
+from autopar.state.checkpoint.files import FileTensor, blocks_of, lay_out
 from autopar.state.checkpoint.saving import checked_path, gathered
 from autopar.state.checkpoint.striping import Stripe, is_worthwhile, write_stripes
 from autopar.state.checkpoint.weights import ModelTensors
@@ -93,7 +93,7 @@ def _stream(weights: ModelTensors, state: dict[str, Any], form: formats.Format, 
     def stripes(group: dict[str, Tensor]) -> Iterator[Stripe]:
         for key, tensor in form.convert(group).items() if group else ():
             assert (tensor.shape, tensor.dtype) == (places[key].shape, places[key].dtype)
-            yield Stripe(places[key].path, places[key].offset, tensor)
+            yield Stripe(places[key].path, places[key].offset, blocks_of(tensor))
         group.clear()
 
     def rounds(writers: int) -> Iterator[Callable[[], Iterator[Stripe]]]:
