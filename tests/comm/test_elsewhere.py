@@ -3,16 +3,20 @@ import logging
 import logging.handlers
 import os
 import re
+import threading
 import time
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import autopar
+from autopar.codegen.replay.tape import Tape
 from autopar.job.comm.communicator import Comm
 from autopar.job.comm.transports import groups, watch
-from tests.ranks import on_ranks
+from tests.gpu import pretend
+from tests.ranks import on_new_ranks, on_ranks
 
 
 def impatient(transport="shared"):
@@ -42,28 +46,48 @@ def test_the_error_comes_within_thirty_seconds():
     assert watch.PATIENCE_S + (2 * watch._TICKS_PER_LOOK + 1) * watch.TICK_S < 25
 
 
-def stall():
-    records = impatient("torch")
-    layers = torch.nn.Sequential(*(torch.nn.Sequential(torch.nn.Linear(6, 6), torch.nn.Tanh()) for _ in range(3)))
-    cluster = f"cpu:{dist.get_world_size()}"
-    model = autopar.compile(layers, strategy="zero3", bucket_mb=1e-6, cluster=cluster, cuda_graphs=False)
-    model(torch.ones(6, 6)).sum().backward()
-    records.clear()
-    gather, calls = groups._all_gather, itertools.count()
+def stall(replays=False):
+    records, gather, calls = impatient("torch"), groups._all_gather, None
 
     def late(*args, **kwargs):
-        if (next(calls), dist.get_rank()) == (2, 1):
+        if calls and (next(calls), dist.get_rank()) == (2, 1):
             time.sleep(3)
         return gather(*args, **kwargs)
 
     groups._all_gather = late
-    model(torch.ones(6, 6)).sum().item()
+    if replays and not torch.cuda.is_available():
+        pretend.install()
+    layers = torch.nn.Sequential(*(torch.nn.Sequential(torch.nn.Linear(6, 6), torch.nn.Tanh()) for _ in range(3)))
+    cluster = f"cpu:{dist.get_world_size()}"
+    model = autopar.compile(layers, strategy="zero3", bucket_mb=1e-6, cluster=cluster, cuda_graphs=replays)
+    for _ in range(4):
+        model(torch.ones(6, 6)).sum().backward()
+    records.clear()
+    calls = itertools.count()
+    with mock.patch.object(Tape, "play", autospec=True, side_effect=Tape.play) as play:
+        model(torch.ones(6, 6)).sum().item()
+    assert play.called == replays
     return [record.getMessage() for record in records if "stalled" in record.getMessage()]
 
 
-def test_a_stalled_collective_is_logged_once_with_its_module_and_the_missing_rank():
-    [line] = itertools.chain(*on_ranks(stall, 3, timeout=60))
+@pytest.mark.parametrize("replays", [False, True])
+def test_a_stalled_collective_is_logged_once_with_its_module_and_the_missing_rank(replays):
+    [line] = itertools.chain(*on_new_ranks(stall, 3, replays, timeout=60))
     assert re.search(r"gather.* in module '[12]\.0', on ranks 0, 2: rank 1 did not come .*time\.sleep", line), line
+
+
+def lose_the_store():
+    records, answers, watch.SILENCE_S = impatient(), threading.Event(), 0.5
+    watchdog = Comm.of(autopar.init_mesh()).lanes.host.watch
+    watchdog._store = mock.Mock(**{"check.side_effect": lambda _: not answers.wait(30)})
+    time.sleep(2.5)
+    answers.set()
+    return [record.getMessage() for record in records]
+
+
+def test_a_store_that_does_not_answer_is_logged():
+    for [line] in on_ranks(lose_the_store, 2):
+        assert "stands in `time.sleep(2.5)`" in line and "store is silent" in line
 
 
 def dawdle():

@@ -35,8 +35,9 @@ def test_a_failure_ends_a_wait_on_the_device():
     on_nccl_ranks(fail_midway, 2, timeout=45)
 
 
-def test_the_flight_recorder_names_the_missing_rank_and_the_module():
-    [line], none = on_nccl_ranks(stall, 2, timeout=60)
+@pytest.mark.parametrize("replays", [False, True])
+def test_the_flight_recorder_names_the_missing_rank_and_the_module(replays):
+    [line], none = on_nccl_ranks(stall, 2, replays, timeout=60)
     assert "in module '" in line and "on rank 0: rank 1 did not come" in line and not none
 
 

@@ -137,6 +137,7 @@ class CallRecorder:
                     self._tape.capture()
                     self._pool.widen(room_bytes)
                 for node in segment.body:
+                    self._tape.site = node.meta.get("site")
                     self._values[node] = self._read(node) if node in segment.reads else self._run(node)
                     self._forget(node)
                 self._store()

@@ -15,7 +15,9 @@ from torch import Tensor, cuda
 
 from autopar.base.compat.graphs import borrowed, stop_allocating_to
 from autopar.codegen.replay.segment import filled
+from autopar.ir.site import Site
 from autopar.job.comm.streams import LAUNCHER, Launcher
+from autopar.job.comm.transports.stalls import labelled
 
 
 class Pool:
@@ -71,6 +73,8 @@ class Tape(Launcher):
 
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
+        self.site: Site | None = None
+        """Of the node that is being recorded."""
         self._steps: list[Callable[[], Any]] = []
         self._graphs: list[cuda.CUDAGraph] = []
         self._open: cuda.CUDAGraph | None = None
@@ -126,7 +130,7 @@ class Tape(Launcher):
     def add(self, step: Callable[[], Any]) -> None:
         """A call that the host makes at this point of every replay."""
         self._cut()
-        self._steps.append(step)
+        self._steps.append(labelled(step, self.site))
 
     def add_early(self, step: Callable[[], Any]) -> None:
         """A call that has nothing to do with the device, and so may come before the graph under capture."""

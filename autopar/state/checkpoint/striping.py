@@ -1,7 +1,7 @@
 """Files of other libraries' formats that all ranks write at once, each to ranges of its own.
 
-The first rank lays a file out with holes. NFS may write back a whole page of which a host changed a part, so no page has
-two writers at one time: ranks write their ranges from the first border of a page on, then the bytes before it, and
+The first rank lays a file out with holes. NFS may write back a whole page of which a host changed a part, so no page
+has two writers at one time: ranks write their ranges from the first border of a page on, then the bytes before it, and
 last the first rank writes the ranges that are shorter than a page.
 
 Some file systems are not shared, and some keep only one writer's copy, so the first rank then looks for a sample of

@@ -5,13 +5,17 @@ from __future__ import annotations
 import linecache
 import time
 import weakref
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import cache, partial
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from torch import fx
 
 from autopar.base.compat.distributed import unfinished_collectives
+from autopar.ir.site import Site
 
+_LABEL = "<module of a step>"
 _graphs: weakref.WeakValueDictionary[str, fx.GraphModule] = weakref.WeakValueDictionary()
 """By the file name that their code has in a stack."""
 
@@ -38,6 +42,16 @@ def trace_to_modules(graph: fx.GraphModule) -> fx.GraphModule:
     return graph
 
 
+def labelled(step: Callable[[], Any], site: Site | None) -> Callable[[], Any]:
+    """For a step that runs outside its graph. The recorder keeps only stacks, so a frame bears the module's name."""
+    return partial(_caller(module), step) if (module := _module_of(site)) else step
+
+
+@cache
+def _caller(name: str) -> Callable[..., Any]:
+    return FunctionType((lambda step: step()).__code__.replace(co_name=name, co_filename=_LABEL), {})
+
+
 def oldest_stall(groups: Collection[str], backend: str) -> Stall | None:
     """Among the process groups of these names."""
     entry = next((each for each in unfinished_collectives(backend) if each["process_group"][0] in groups), None)
@@ -52,9 +66,17 @@ def oldest_stall(groups: Collection[str], backend: str) -> Stall | None:
 
 def _module(frames: Iterable[Mapping[str, Any]]) -> str | None:
     for frame in frames:
+        if frame["filename"] == _LABEL:
+            return frame["name"]
         if (graph := _graphs.get(frame["filename"])) is not None:
             name = linecache.getline(frame["filename"], frame["line"]).partition("=")[0].strip()
-            site = next((node.meta.get("site") for node in graph.graph.nodes if node.name == name), None)
-            if site is not None and site.subjects:  # A transfer's are those of its parameters.
-                return site.subjects[0] if site.lane == "blocking" else site.subjects[0].rpartition(".")[0] or "(model)"
+            if module := _module_of(next((n.meta.get("site") for n in graph.graph.nodes if n.name == name), None)):
+                return module
     return None
+
+
+def _module_of(site: Site | None) -> str | None:
+    """A transfer's subjects are its parameters."""
+    if site is None or not site.subjects:
+        return None
+    return site.subjects[0] if site.lane == "blocking" else site.subjects[0].rpartition(".")[0] or "(model)"

@@ -34,6 +34,8 @@ STILL_S = 4.0
 """A rank reports after standing still for this long."""
 PATIENCE_S = 15.0
 """A waiting rank looks for the cause after this long."""
+SILENCE_S = 30.0
+"""The store may take this long to answer."""
 
 _TICKS_PER_LOOK = 3
 _FAILURE = "failure"
@@ -105,9 +107,18 @@ class Watchdog:
             if position != earlier:
                 since = time.monotonic()
             elif time.monotonic() - since >= STILL_S:
+                (alarm := threading.Timer(SILENCE_S, self._note_silent_store)).daemon = True
+                alarm.start()
                 with suppress(RuntimeError, ValueError):  # The job may be ending.
                     self._investigate()
+                alarm.cancel()
         self._world = None
+
+    def _note_silent_store(self) -> None:
+        own = self._report()
+        where = f"module {own.stall.module!r}" if own.stall and own.stall.module else own.place
+        text = "Rank %d stands in %s, and the job's store is silent. Its host, usually that of rank 0, may be stuck."
+        _logger.warning(text, self._rank, where)
 
     def _position(self) -> tuple[int, int] | None:
         frame = sys._current_frames().get(self._watched)
