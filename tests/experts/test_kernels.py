@@ -44,6 +44,10 @@ FORMS = [
     (lambda h: h[:, :6].clamp_(max=0.5) * h[:, 6:], "halves", None),
     (lambda h: h[:, :6] * h[:, 6:].flip(-1), "whole", None),
     (layers.normed, "whole", None),
+    (lambda h: layers.swiglu(F.rms_norm(h, h.shape[1:])), "whole", None),
+    (lambda h: h.view(h.shape[0], 2, -1).amax(1), "whole", None),
+    (lambda h: F.silu(h.unflatten(1, (2, -1))[:, 0]) * h[:, h.shape[1] // 2 :], "halves", Swiglu()),
+    (lambda h: F.glu(h), "whole", None),
 ]
 
 
@@ -68,14 +72,26 @@ class _Straight(torch.autograd.Function):
 
 
 @pytest.mark.parametrize(
-    "function", [torch.nn.PReLU(), F.dropout, _Straight.apply, lambda h: h / len(h), lambda h: h * h.max().item()]
+    "function",
+    [
+        *(torch.nn.PReLU(), F.dropout, _Straight.apply, lambda h: h / len(h), lambda h: h * h.max().item()),
+        *(lambda h: h / h.shape[0], lambda h: h.tanh() if h.shape[0] > 100 else h, lambda h: h * h.tolist()[0][0]),
+        *(lambda h: h * float(h.numpy().max()), lambda h: h.tanh() if h.requires_grad else h),
+    ],
 )
 def test_what_a_record_would_misrepresent_is_not_recorded(function):
     assert recorded(function, columns=1) is None
 
 
 @pytest.mark.parametrize(
-    "function", [lambda h: h / h.abs().max(), lambda h: h.cumsum(0), lambda h: h.roll(1), lambda h: h.tril()]
+    "function",
+    [
+        lambda h: h / h.abs().max(),
+        lambda h: h.cumsum(0),
+        lambda h: h.roll(1),
+        lambda h: h.tril(),
+        lambda h: h.as_strided(h.shape, (1, 1)),
+    ],
 )
 def test_what_mixes_rows_is_not_recorded(function):
     assert recorded(function, columns=1) is None

@@ -18,6 +18,7 @@ from autopar.base.compat.operators import forget_dispatch, is_traced, is_transfo
 from autopar.capture.substitutes import attention, norms, one_hot, recurrent, small, strides  # noqa: F401 (they register)
 from autopar.capture.substitutes.losses import cross_entropy
 from autopar.capture.substitutes.registry import INSTALLED, METHODS, OPERATORS
+from autopar.ops.kernels.experts.gates import is_probe
 
 # Autograd's keys come after autocast's, and catch callers in C++ and in Python alike.
 _KEYS = ("AutogradCPU", "AutogradCUDA", "AutogradMeta")
@@ -60,7 +61,7 @@ def _install(stack: ExitStack, operators: dict[Any, Callable[..., Any]]) -> None
 def _kernel(operator: Any, substitute: Callable[..., Any], original: Any) -> Callable[..., Any]:
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
-        if any(map(is_traced, tensors)) and not any(map(is_transformed, tensors)):
+        if any(map(is_traced, tensors)) and not any(is_transformed(x) or is_probe(x) for x in tensors):
             result = substitute(*with_defaults(operator, args, kwargs))
             if result is not NotImplemented:
                 return result

@@ -41,7 +41,7 @@ def routed_experts(
     rows = x.flatten(0, -2) if x.ndim > 1 else x[None]
     indices, weights = (choices.reshape(rows.shape[0], choices.shape[-1]) for choices in (indices, weights))
     tokens = rows, indices, weights
-    result = as_operator(*tokens, layer, activation or _swiglu, transposed)
+    result = as_operator(*tokens, layer, activation or _swiglu, transposed, {})
     if result is None:
         result = _one_by_one(*tokens, layer, activation or _swiglu, transposed)
     return result.reshape(x.shape)
@@ -124,9 +124,13 @@ class _Experts(torch.autograd.Function):
 
 
 def as_operator(
-    x: Tensor, indices: Tensor, weights: Tensor, layer: tuple, activation: Activation, transposed: bool
-) -> Tensor | None:
-    """``None`` outside a trace, and for what the operator cannot stand for."""
+    x: Tensor, indices: Tensor, weights: Tensor, layer: tuple, activation: Activation, transposed: bool,
+    recorded: dict[Any, str | None],
+) -> Tensor | None:  # fmt: skip
+    """``None`` outside a trace, and for what the operator cannot stand for.
+
+    ``recorded`` keeps the gates that this activation has been found to be.
+    """
     up, down = layer[:2]
     tensors = [tensor for tensor in (x, indices, weights, *layer) if tensor is not None]
     if not INSTALLED or not any(map(is_traced, tensors)) or any(map(is_transformed, tensors)):
@@ -138,10 +142,10 @@ def as_operator(
     dtype = up.dtype if up.dtype == torch.float64 else autocast_dtype(x) or up.dtype
     if not dtype.is_floating_point or dtype.itemsize < 2 or not up.numel():
         return None
-    gate = gates.record(
-        activation, int(up.shape[2 if transposed else 1]), int(down.shape[1 if transposed else 2]), dtype
-    )
-    if gate is None:
+    rows = int(up.shape[2 if transposed else 1]), int(down.shape[1 if transposed else 2]), dtype, x.device
+    if rows not in recorded:
+        recorded[rows] = gates.record(activation, *rows)
+    if (gate := recorded[rows]) is None:
         return None
     layer = tuple(tensor if tensor is None else tensor.to(dtype) for tensor in layer)
     return _Experts.apply(gate, transposed, x.to(dtype), indices.long(), weights, *layer).to(x.dtype)

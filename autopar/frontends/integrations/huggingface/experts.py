@@ -103,13 +103,13 @@ def proven_experts() -> Iterator[None]:
             if "chunk_bytes" in inspect.signature(getattr(moe, "_weighted_sum", len)).parameters:
                 changes["_weighted_sum"] = partial(vars(moe)["_weighted_sum"], chunk_bytes=2**62)
             stack.enter_context(patch.multiple(moe, create=True, **changes))
-            firsts: dict[Any, int] = {}
+            firsts: dict[Any, Any] = {}
             taped = lambda *args, **kwargs: partial(_run, firsts, look_up(*args, **kwargs))  # noqa: E731
             stack.enter_context(patch.object(moe.ALL_EXPERTS_FUNCTIONS, "get_interface", taped))
         yield
 
 
-def _run(firsts: dict[Any, int], written: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+def _run(firsts: dict[Any, Any], written: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """A loop might count its turns, so all are read in the first of layers that are alike. In the rest, two will do."""
     tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and x.is_floating_point()]
     if not any(map(is_traced, tensors)):
@@ -125,7 +125,7 @@ def _run(firsts: dict[Any, int], written: Callable[..., Any], module: nn.Module,
     with tape:
         result = written(module, *args, **kwargs)
     reading = _read(tape, turns, tape.node(result)) if isinstance(result, Tensor) else None
-    fused = _apply(reading, tape.values) if reading else None
+    fused = _apply(reading, tape.values, firsts.setdefault(str(reading.gate), {})) if reading else None
     result = result if fused is None else fused.to(result.dtype)
     guesses = [weakref.ref(x) for node, x in tape.values.items() if node in tape.guessed and isinstance(x, Tensor)]
     tape.clear()
@@ -268,12 +268,12 @@ def _from_start(
     return (starts[0], tuple(numbered)) if len(starts) == 1 else (None, ())
 
 
-def _apply(reading: _Reading, values: dict[fx.Node, Any]) -> Tensor | None:
+def _apply(reading: _Reading, values: dict[fx.Node, Any], recorded: dict[Any, str | None]) -> Tensor | None:
     x, indices, weights, *layer = (node and values[node] for node in reading.operands)
     if nodes_in(reading.gate) or x.ndim != 2 or indices.ndim != 2 or weights.shape != indices.shape:
         return None
     gate = partial(replay, reading.gate, values, None)
-    run = partial(as_operator, layer=tuple(layer), activation=gate, transposed=reading.transposed)
+    run = partial(as_operator, layer=tuple(layer), activation=gate, transposed=reading.transposed, recorded=recorded)
     if not reading.after:
         return run(x, indices, weights)
     # Those calls come before the weighted sum, so each choice travels as a token of its own.
