@@ -1,7 +1,9 @@
 """``model.stats()`` and the warning of a slow job. Sleeping gives lower bounds, which no load can break."""
 
 import dataclasses
+import os
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +11,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
+import autopar
+from autopar.job.comm.transports import groups
 from autopar.runtime.measure.slowness import Diagnosis
 from autopar.runtime.measure.stats import Tally
 from tests.runtime.tools import compiled, data, mlp, ranks, warnings
@@ -114,6 +118,46 @@ def test_a_rank_that_loads_slowly_is_named_by_the_other():
     assert stats.slowest_rank == 1 and stats.slowdown > 1.3 and stats.step_time > 0.09
     assert stats.outside * stats.step_time >= 0.1 * dist.get_rank()
     assert len(said) == 1 - dist.get_rank() and all("slow rank: rank 1" in message for message in said)
+
+
+@torch.library.custom_op("measure_tests::dawdle", mutates_args=())
+def dawdle(x: torch.Tensor, seconds: float) -> torch.Tensor:
+    time.sleep(seconds * dist.get_rank())
+    return x.clone()
+
+
+dawdle.register_fake(lambda x, seconds: torch.empty_like(x))
+
+
+class Dawdler(nn.Module):
+    def __init__(self, seconds):
+        super().__init__()
+        self.net, self.seconds, self.depth = mlp(), seconds, 0
+
+    def forward(self, x):
+        return self.net(dawdle(x, self.seconds).roll(self.depth, 1)).square().sum()
+
+
+@pytest.mark.parametrize("cause", ["data loading", "a slow rank: rank 1", "a link", "compiling again"])
+@ranks(2)
+def test_each_cause_is_named_once(cause):
+    """Under torch's collectives, as on GPUs, only a profile tells a rank's waits from its work."""
+    os.environ["AUTOPAR_TRANSPORT"] = "torch"
+    net, x, issue = Dawdler(0.06 * ("rank" in cause)), data(4, 8), groups.issue
+
+    def slowly(*args, **kwargs):
+        time.sleep(0.03 * ("link" in cause))
+        return issue(*args, **kwargs)
+
+    fast = autopar.Cluster.preset("cpu", 2)
+    with mock.patch.object(autopar.Cluster, "measure", return_value=fast), mock.patch.object(groups, "issue", slowly):
+        model, optimizer = with_sgd(net, cluster=None, strategy="ddp")
+        with warnings() as said:
+            for step in range(40):
+                net.depth = min(step // 2, 9) * ("compiling" in cause)
+                train(model, optimizer, 1, x, pause_s=0.06 * ("data" in cause))
+    said = [message for message in said if "likeliest" in message]
+    assert len(said) == 1 - dist.get_rank() and all(f"likeliest cause is {cause}" in message for message in said), said
 
 
 def verdicts(*stretches, is_calibrated=True):

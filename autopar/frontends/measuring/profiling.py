@@ -23,7 +23,7 @@ _MAX_EVENTS = 400_000
 
 @contextmanager
 def profile(model: nn.Module, path: str | os.PathLike[str]) -> Iterator[None]:
-    """Time the compiled calls inside this block, which every rank enters.
+    """Time compiled calls inside this block, which every rank enters.
 
     The first rank writes the plan's page with those times to ``path``, and beside it a ``.json`` for Perfetto.
     """
@@ -32,15 +32,15 @@ def profile(model: nn.Module, path: str | os.PathLike[str]) -> Iterator[None]:
         raise OptionError(f"profile takes a model that autopar has compiled, not this {type(model).__name__}.")
     if not isinstance(path, str | os.PathLike) or not Path(path).name or Path(path).suffix.lower() == ".json":
         raise OptionError(f'profile takes the path of a page, such as "steps.html", not {path!r}.')
-    if context.profiler is not None:
+    if context.meter.profiler is not None:
         raise OptionError("This model is being profiled already. Use one `with autopar.profile(...)` at a time.")
     comm = context.comm
     agreement.require_equal(comm, {"step": "starting autopar.profile"})
-    profiler = context.profiler = Profiler(comm.device)
+    profiler = context.meter.profiler = Profiler(comm, context.options.accumulation)
     try:
         yield
     finally:
-        context.profiler = None
+        context.meter.profiler = None
     ranks = agreement.gather(comm, "ending autopar.profile", profiler.timings(_MAX_EVENTS // comm.size))
 
     def write() -> None:

@@ -30,6 +30,8 @@ from autopar.job.rendezvous import host_identity
 
 _REVISION = 7
 """Raise it when the probes or the transports change, so that older measurements are not used."""
+_SETTINGS = re.compile(r"(NCCL|GLOO)_(?!HOSTID|COMM_ID|RAS_ADDR|DEBUG|.*DUMP_FILE)")
+"""Not those that name a host, or a job's log."""
 _measured: dict[str, ClusterRecord] = {}
 
 
@@ -109,7 +111,7 @@ def _key(comm: Comm) -> str:
         (_REVISION, torch.__version__, _device_name(comm.device), os.environ.get("SLURM_CLUSTER_NAME"), rates),
         (usable_cores(), torch.get_num_threads(), probes.uses_tf32(comm.device)),
         (comm.shape, hosts, lanes.backend, lanes.transport),
-        sorted((name, value) for name, value in os.environ.items() if re.match(r"(NCCL|GLOO)_(?!HOSTID)", name)),
+        sorted((name, value) for name, value in os.environ.items() if _SETTINGS.match(name)),
     )
     return f"{digest(comm.exchange([digest(own)])):014x}"
 

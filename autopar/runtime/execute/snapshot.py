@@ -71,7 +71,7 @@ class Snapshot:
         self._enter_slots(state, binding)
         if compiled.program.is_random:
             state[SEED] = self._seed
-        if profiler := compiled.part.context.profiler:
+        if profiler := compiled.part.context.meter.current_profiler:
             state[TIMER] = profiler.for_call(compiled.part.name, compiled.plan)
         compiled.executor.forward(state, binding.values)
         return state

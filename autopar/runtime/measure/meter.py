@@ -11,6 +11,7 @@ import functools
 import math
 import time
 import weakref
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,11 +26,14 @@ from autopar.plan.options import Options
 from autopar.runtime.call import CallKind, Invocation
 from autopar.runtime.interface import InputHints, Shapes
 from autopar.runtime.measure.clock import Spent, clock_of
-from autopar.runtime.measure.slowness import Diagnosis
+from autopar.runtime.measure.profiler import Profiler
+from autopar.runtime.measure.slowness import SLOW, Diagnosis
 from autopar.runtime.measure.stats import Stats, Tally, summarize
 
 _PERIOD_S_PER_RANK = 0.025
 """Tallies are told so seldom that this costs under half a percent."""
+_PROFILED_STEPS = 3
+"""Only a profile shows the waits inside a process group's collectives. A job that stays slow gets a short one."""
 
 
 @dataclass
@@ -43,6 +47,7 @@ class _TimedStep:
     has_compiled: bool = False
     is_first: bool = False
     waiting_s: float = 0.0
+    profiler: Profiler | None = None
 
 
 class Meter:
@@ -61,9 +66,22 @@ class Meter:
         self._are_ranks_read = False
         self._interval = self._calls_left = 1
         self._told_at = time.perf_counter()
+        self.profiler: Profiler | None = None
+        """The user's."""
+        self._hides_waits = comm.size > 1 and comm.lanes.host is not None and not comm.lanes.uses_links(comm.device)
+        self._slow_steps, self._patience, self._steps_to_profile = 0, 8, 0
+        self._hidden_waits_s: deque[float] = deque(maxlen=_PROFILED_STEPS)
+
+    @property
+    def current_profiler(self) -> Profiler | None:
+        if self.profiler:
+            return self.profiler if self.profiler.is_on else None
+        return self._step.profiler if self._step and not (self._is_evaluating or self._clock.is_paused) else None
 
     def begin_call(self, is_inference: bool) -> None:
         clock = self._clock
+        if self.profiler:
+            self.profiler.begin_call()
         self._is_in_call, self._is_evaluating = True, self._has_updated and is_inference
         if self._is_evaluating:
             self._count_waits()
@@ -188,6 +206,8 @@ class Meter:
         self._count_waits()
         step, self._step = self._step, _TimedStep()
         assert step is not None
+        if self._steps_to_profile and not (self.profiler or self._clock.is_paused):
+            self._step.profiler, self._steps_to_profile = Profiler(self._comm), self._steps_to_profile - 1
         self._steps += not step.has_compiled
         self._clock.mark(spent, functools.partial(self._tally, step))
 
@@ -209,7 +229,21 @@ class Meter:
             waiting_s = meeting_s if self._comm.device.type == "cuda" else step.waiting_s
             real = sum(int(count) / sharers for count, sharers in step.real_tokens)
             tally = Tally(1, time_s, waiting_s, outside_s, *_predicted(step.runs), step.tokens, real)
+            if self._hides_waits and self._is_calibrated:
+                tally = tally._replace(waiting_s=waiting_s + self._hidden_waiting_s(step, tally))
         self._own, self._untold = self._own.plus(tally), self._untold.plus(tally)
+
+    def _hidden_waiting_s(self, step: _TimedStep, tally: Tally) -> float:
+        """While steps are slow: the least of the latest profile's."""
+        is_slow = 0 < SLOW * tally.predicted_s < tally.time_s
+        self._slow_steps = (self._slow_steps + 1) * is_slow
+        if not is_slow:
+            self._hidden_waits_s.clear()
+        elif step.profiler:
+            self._hidden_waits_s.append(step.profiler.waiting_s())
+        elif self._slow_steps >= self._patience:
+            self._slow_steps, self._patience, self._steps_to_profile = 0, 8 * self._patience, _PROFILED_STEPS
+        return min(self._hidden_waits_s) if len(self._hidden_waits_s) == _PROFILED_STEPS else 0.0
 
 
 def _predicted(runs: Sequence[tuple[Plan, float, float]]) -> tuple[float, float, float]:
