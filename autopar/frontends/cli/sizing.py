@@ -7,6 +7,7 @@ import math
 import os
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +25,7 @@ from autopar.job.hardware.cluster import Cluster, likely_shapes, with_network
 from autopar.plan import Plan
 from autopar.plan.options import Options, parse_options
 from autopar.plan.report import format as fmt
+from autopar.plan.report import link
 from autopar.plan.report.sizes import SizeReport, size_row
 
 DEFAULTS = {"precision": "bf16", "stages": "auto", "offload": False, "time_limit": 8}
@@ -60,7 +62,8 @@ def fit(args: argparse.Namespace) -> Result:
             if hosted and not trials.plans:
                 trials, (varied, answer) = hosted, _on_given_devices(hosted, Job(devices, args.batch, args.seq))
                 answer += " Without offload nothing fits."
-    sizes = trials.report(varied, answer)
+    plans = [plan for search in (trials, hosted) if search for _, plan in sorted(search.plans.items())]
+    sizes = replace(trials.report(varied, answer), link=next(filter(None, map(link.drawing, plans)), ()))
     if args.html:
         serialization.write(args.html, sizes.html())
         logger.info("Wrote %s", args.html)

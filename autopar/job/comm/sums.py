@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from autopar.base.notes import settle
 from autopar.job.comm.communicator import Comm, owned_copy
 from autopar.job.comm.transfer import Pending, Transfer
 
@@ -55,7 +56,7 @@ class Sums:
             comm, sums = self._held.pop(transfer)
             for name, result in zip(transfer.names, comm.start(_all_owned(transfer), sums).wait(), strict=True):
                 assert result is not None
-                gradients[name] = gradients[name].add_(result) if name in gradients else result
+                gradients[name] = settle(gradients[name]).add_(settle(result)) if name in gradients else result
         return gradients
 
     def discard(self) -> None:

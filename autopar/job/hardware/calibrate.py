@@ -57,7 +57,7 @@ def _calibrate(comm: Comm) -> ClusterRecord:
     name = _device_name(comm.device)
     preset = PRESETS[_nearest_preset(name, comm.device)]
     crowding = crowding_of(comm)
-    kernels, host_bandwidth, host_memory_bandwidth = probes.device_figures(comm, preset.kernels, crowding)
+    kernels, host_bandwidth, host_memory_bandwidth, together = probes.device_figures(comm, preset.kernels, crowding)
     if _named_preset(name) is None:
         kernels = replace(kernels, peak=None)
     overlap = preset.overlap
@@ -80,7 +80,7 @@ def _calibrate(comm: Comm) -> ClusterRecord:
         host_memory_bandwidth=host_memory_bandwidth,
         overlap=overlap,
     )
-    return comm.broadcast_object(cluster)
+    return comm.broadcast_object(replace(cluster, host_total_bandwidth=together * cluster.ranks_on_host or None))
 
 
 def _network(comm: Comm, hosts: tuple[int, ...], axes: tuple[Axis, ...], default: Network, crowding: float) -> Network:

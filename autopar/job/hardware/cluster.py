@@ -135,7 +135,7 @@ class Cluster(ClusterRecord):
             f"  memory   {self.memory_bandwidth / 1e9:,.1f} GB/s, {self.kernels.issue_s * 1e6:.1f} us per kernel",
         ]
         if self.device_type != "cpu" and self.host_memory is not None:
-            link, update = self.host_bandwidth / 1e9, self.host_memory_bandwidth / 1e9
+            link, update = self.host_bandwidth / 1e9, self.host_update_bandwidth / 1e9
             lines.append(
                 f"  host     {format_bytes(self.host_memory)} a rank, link {link:,.0f} GB/s, update {update:,.0f} GB/s"
             )

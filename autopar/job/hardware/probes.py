@@ -23,9 +23,13 @@ from autopar.ir.layout.convert import Kind
 from autopar.job.comm.communicator import Comm
 from autopar.job.comm.offload import update_threads
 from autopar.job.hardware.parts import COLLECTIVES, Axis, Kernels, Line, Network, Rates
+from autopar.job.pinned import host_empty
 
 MIB = 2**20
 _DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+_ADAM_PASSES = 7
+"""Fused Adam reads four tensors and writes three."""
+_HOST_BUSY_S = 0.1
 _SUSTAINED_S = 0.7
 """A GPU is faster in a burst than in training, where its power limit has lowered the clock."""
 _LONG_COLLECTIVE_S = 0.004
@@ -40,8 +44,8 @@ def uses_tf32(device: torch.device) -> bool:
     return device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
-def device_figures(comm: Comm, default: Kernels, crowding: float) -> tuple[Kernels, float, float]:
-    """The kernels, the bandwidth to pinned host memory, and that of a CPU optimizer."""
+def device_figures(comm: Comm, default: Kernels, crowding: float) -> tuple[Kernels, float, float, float]:
+    """The kernels, and the bandwidths of the link to the host, of a CPU optimizer, and of both at once (or 0)."""
     comm.exchange([0])
     own = _gpu_timings(comm.device, default) if comm.device.type == "cuda" else _cpu_timings()
     own |= _host_timings(comm) if comm.device.type == "cuda" else {}
@@ -69,7 +73,7 @@ def device_figures(comm: Comm, default: Kernels, crowding: float) -> tuple[Kerne
         exposed=cost["operand"] / cost["memory"] if "operand" in cost else default.exposed,
         issue_s=cost["issue"],
     )
-    return kernels, 1 / cost.get("host link", cost["memory"]), 1 / cost["optimizer"]
+    return kernels, 1 / cost.get("host link", cost["memory"]), 1 / cost["optimizer"], 1 / cost.get("both", math.inf)
 
 
 def axis_figures(comm: Comm, axis: int, default: Network, crowding: float) -> Axis:
@@ -221,16 +225,28 @@ def _gpu_timings(device: torch.device, default: Kernels) -> dict[str, float]:
 
 def _host_timings(comm: Comm) -> dict[str, float]:
     """All ranks start each probe together, so a host's ranks get their shares of its link and cores."""
-    pinned = torch.zeros(32 * MIB, dtype=torch.uint8, device="cpu", pin_memory=True)
-    copy = partial(torch.empty_like(pinned, device=comm.device).copy_, pinned, non_blocking=True)
+    size, device = 96 * MIB, comm.device
+    pinned, loaded = host_empty((2, size), torch.uint8, device), torch.zeros(2, size, dtype=torch.uint8, device=device)
+    copies = [partial(to.copy_, x, non_blocking=True) for to, x in ((loaded[0], pinned[0]), (pinned[1], loaded[1]))]
     comm.exchange([0])
-    link_s, threads = typical_s(copy, comm.device, repeats=8) / pinned.nbytes, torch.get_num_threads()
-    comm.exchange([0])
+    link_s, threads = typical_s(copies[0], device, repeats=4), torch.get_num_threads()
     torch.set_num_threads(update_threads(comm.lanes))
     try:
-        return {"host link": link_s, "optimizer": _optimizer_s(64 * MIB)}
+        step = _adam_step(size)
+        comm.exchange([0])
+        step_s, repeats = typical_s(step, torch.device("cpu")), math.ceil(_HOST_BUSY_S / link_s)
+        comm.exchange([0])
+        streams, started, steps = [comm.lanes.stream(lane) for lane in ("gather", "reduce")], time.perf_counter(), 0
+        for stream, copy in [*zip(streams, copies, strict=True)] * repeats:
+            with torch.cuda.stream(stream):
+                copy()
+        while not all(stream.query() for stream in streams):
+            step()
+            steps += 1
+        both_s = (time.perf_counter() - started) / (2 * repeats + _ADAM_PASSES * steps)
     finally:
         torch.set_num_threads(threads)
+    return {"host link": link_s / size, "optimizer": step_s / (_ADAM_PASSES * size), "both": both_s / size}
 
 
 def _issue_s(device: torch.device) -> float:
@@ -239,12 +255,14 @@ def _issue_s(device: torch.device) -> float:
 
 
 def _optimizer_s(size_bytes: int) -> float:
-    """Per byte that fused Adam moves: it reads four tensors and writes three."""
+    return typical_s(_adam_step(size_bytes), torch.device("cpu")) / (_ADAM_PASSES * size_bytes)
+
+
+def _adam_step(size_bytes: int) -> Callable[[], object]:
     tensors = [[torch.ones(size_bytes // 4, dtype=torch.float32, device="cpu")] for _ in range(4)]
     steps = [torch.ones((), dtype=torch.float32, device="cpu")]
     settings = {"lr": 1e-3, "beta1": 0.9, "beta2": 0.999, "weight_decay": 0.0, "eps": 1e-8}
-    step = partial(fused_adamw, *tensors, [], steps, amsgrad=False, maximize=False, **settings)
-    return typical_s(step, torch.device("cpu")) / (7 * size_bytes)
+    return partial(fused_adamw, *tensors, [], steps, amsgrad=False, maximize=False, **settings)
 
 
 def _matmul_s(m: int, k: int, n: int, dtype: torch.dtype, device: torch.device, repeats: int = 1) -> float:

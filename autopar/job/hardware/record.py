@@ -42,13 +42,29 @@ class ClusterRecord:
     host_bandwidth: Positive
     """Between a device and pinned host memory."""
     host_memory_bandwidth: Positive
-    """What an optimizer on the CPU achieves."""
+    """What a rank's optimizer on the CPU achieves, unless the host's memory is the limit."""
     overlap: Share
     """The share of background traffic that hides behind compute."""
     launches_in_order: bool = True
     """A rank's collectives start in the order of their launches, whatever their streams, as autopar asks of NCCL."""
     host_memory: Whole | None = None
     """A rank's share of its host's memory, after a margin. Files before version 3 set no limit."""
+    host_total_bandwidth: Positive | None = None
+    """What a host's memory gives to the optimizers and links of all its ranks together. ``None`` sets no limit."""
+
+    @property
+    def ranks_on_host(self) -> int:
+        """Those that share one host's memory. A larger NVLink domain spans several."""
+        return min(math.prod(self.shape), self.network.ranks_per_host, 8)
+
+    @property
+    def host_share_bandwidth(self) -> float:
+        return (self.host_total_bandwidth or math.inf) / self.ranks_on_host
+
+    @property
+    def host_update_bandwidth(self) -> float:
+        """That of a rank's optimizer on the CPU, beside those of its neighbours."""
+        return min(self.host_memory_bandwidth, self.host_share_bandwidth)
 
     def to_dict(self) -> dict[str, Any]:
         digests = [_digests(*pair) for pair in zip(self.network.axes(self.shape), self.axes, strict=True)]

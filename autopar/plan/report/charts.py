@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from autopar.base.units import format_bytes
 from autopar.plan.report import format as fmt
-from autopar.plan.report import pipeline, summary
+from autopar.plan.report import link, pipeline, summary
 
 if TYPE_CHECKING:
     from autopar.plan.record import PlanRecord, Span
@@ -92,6 +92,7 @@ def step_chart(plan: PlanRecord) -> StepChart:
         columns[round(x(time))] = max(held, columns.get(round(x(time)), 0))
     points = [f"{column},{y(held)}" for column, held in sorted(columns.items())]
     peak_time, peak_bytes = max(curve, key=lambda point: point[1])
+    names = _LANES | link.LANES
     unit = 1024 ** int(math.log(highest, 1024))
     return StepChart(
         outline=" ".join([f"{min(columns)},{BOTTOM}", *points, f"{max(columns)},{BOTTOM}"]),
@@ -101,8 +102,8 @@ def step_chart(plan: PlanRecord) -> StepChart:
         time_ticks=[ChartMark(x(tick), fmt.duration(tick)) for tick in _ticks(end_time, 10)],
         phases=[box(span) for span in _phases(plan)],
         lanes={
-            _LANES.get(lane, lane): [box(span) for span in _visible(plan, lane, end_time / (RIGHT - LEFT))]
-            for lane in {**_LANES, **{span.lane: None for span in plan.timeline}}
+            names.get(lane, lane): [box(span) for span in _visible(plan, lane, end_time / (RIGHT - LEFT))]
+            for lane in dict.fromkeys([*_LANES, *sorted({span.lane for span in plan.timeline}, reverse=True)])
         },
     )
 

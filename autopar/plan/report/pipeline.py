@@ -69,16 +69,21 @@ def drawing(plan: PlanRecord) -> list[str]:
     stages = sorted({round(n * (plan.stages - 1) / (MOST_STAGES_DRAWN - 1)) for n in range(MOST_STAGES_DRAWN)})
     lines = []
     for stage in stages:
-        own = [turn for turn in turns if turn.stage == stage]
-        cells = [_cell(own, start, start + width) for start in starts]
+        own = [(turn.start, turn.end, _letter(turn)) for turn in turns if turn.stage == stage]
+        cells = [cell(own, start, start + width) for start in starts]
         lines.append(f"  {stage:>3}  " + "".join([*cells[:early], " ~ " * bool(skipped), *cells[early:]]))
     return lines
 
 
-def _cell(turns: list[TimedAction], start: float, end: float) -> str:
+def _letter(turn: TimedAction) -> str:
+    letter = LETTERS.get(turn.kind, "?")
+    return letter.lower() if turn.microbatch % 2 else letter
+
+
+def cell(spans: list[tuple[float, float, str]], start: float, end: float, least_share: float = 1 / 2) -> str:
+    """The letter that fills most of this time, or a dot."""
     spent: dict[str, float] = defaultdict(float)
-    for turn in turns:
-        if (overlap := min(turn.end, end) - max(turn.start, start)) > 0:
-            letter = LETTERS.get(turn.kind, "?")
-            spent[letter.lower() if turn.microbatch % 2 else letter] += overlap
-    return max(spent, key=spent.__getitem__) if sum(spent.values()) >= (end - start) / 2 and spent else "."
+    for first, last, letter in spans:
+        if (overlap := min(last, end) - max(first, start)) > 0:
+            spent[letter] += overlap
+    return max(spent, key=spent.__getitem__) if spent and sum(spent.values()) >= (end - start) * least_share else "."

@@ -56,13 +56,15 @@ class SizeReport:
     """The key that differs among the rows: "devices", "batch" or "seq"."""
     rows: Sequence[dict[str, Any]]
     notes: Sequence[str]
+    link: Sequence[str] = ()
+    """The host link's timeline, for the smallest job that offloads."""
 
     def __str__(self) -> str:
         cells = self._cells()
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         table = [" ".join(f"{cell:>{width}}" for cell, width in zip(line, widths, strict=True)) for line in cells]
         notes = [line for note in self.notes for line in fmt.paragraph(note)]
-        return "\n".join([*fmt.paragraph(f"{self.title} Predicted:"), "", *table, "", *notes]).rstrip()
+        return "\n".join([*fmt.paragraph(f"{self.title} Predicted:"), "", *table, "", *notes, "", *self.link]).rstrip()
 
     def html(self) -> str:
         plots = [self._plot(key, title) for key, title in _PLOTTED.items() if self._has(key)]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from autopar.base.units import format_bytes
 from autopar.plan.report import format as fmt
-from autopar.plan.report import pipeline, summary
+from autopar.plan.report import link, pipeline, summary
 from autopar.plan.report.fold import split_block
 
 if TYPE_CHECKING:
@@ -29,6 +29,7 @@ def render(plan: PlanRecord) -> str:
         _parts(f"Where the memory goes, at the peak ({plan.peak_at})", plan.memory_parts, format_bytes),
         _section("Stages", pipeline.STAGE_COLUMNS, pipeline.stage_rows(plan), "<>>>>"),
         _schedule(plan),
+        link.drawing(plan),
         _parameters(plan),
         _section("Blocks", ("name", "count", "recompute", "compute", "saved"), summary.block_rows(plan), "<><>>"),
         _collectives(plan),

@@ -37,8 +37,7 @@ class Activity:
 
 
 class Done(NamedTuple):
-    lane: Lane
-    block: int
+    activity: Activity
     start_s: float
     end_s: float
 
@@ -76,7 +75,7 @@ class Rank:
                 if activity.occasion in occasions:
                     begun_s, end_s = self._do(activity)
                     if log is not None and activity.time_s:
-                        log.append(Done(activity.lane, activity.block, begun_s, end_s))
+                        log.append(Done(activity, begun_s, end_s))
             if is_alone and not self._under_way:
                 self._known[key] = (self.now - start_s, [free - start_s for free in self._free.values()])
         self.sent_s = max(self._free["send"], self.now)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from autopar.codegen.code import CallCode
@@ -15,7 +16,7 @@ from autopar.plan.record import Span, StagePlan, TimedAction
 from autopar.planner.pricing import Pricing
 from autopar.planner.simulator.activities import Activities
 from autopar.planner.simulator.memory import Memory, loop_actions
-from autopar.planner.simulator.rank import Done, Rank
+from autopar.planner.simulator.rank import Activity, Done, Rank
 from autopar.space.space import Decisions
 
 MOST_TURNS = 4000
@@ -123,16 +124,28 @@ class Timing:
 
     def _moments(self, stage: int, memory: Memory) -> Iterator[tuple[Span, int | None]]:
         """Each block of a single micro-batch, or else each action, with the bytes that are held while it computes."""
+        last = self.activities.microbatches - 1
         for action in self._actions[stage]:
             phase = "forward" if action.kind == "forward" else "backward"
             if action not in self._shown.logs:
-                label = f"micro-batch {action.microbatch}"
-                yield Span("compute", label, phase, *self._shown.times[action]), memory.by_action[action]
-            for lane, block, start_s, end_s in self._shown.logs.get(action, ()):
-                span = Span(
-                    "blocking" if lane == "send" else lane, self._space.blocks[block].name, phase, start_s, end_s
-                )
-                yield span, memory.by_block.get((action.kind, block)) if lane in ("compute", "blocking") else None
+                span = Span("compute", f"micro-batch {action.microbatch}", phase, *self._shown.times[action])
+                yield span, memory.by_action[action]
+                occasions = ("always", "first" * (not action.microbatch), "reducing" * (action.microbatch == last))
+                yield from _on_host_link(span, [a for a in self.activities.of[action[:2]] if a.occasion in occasions])
+            for activity, start_s, end_s in self._shown.logs.get(action, ()):
+                lane, block = "blocking" if activity.lane == "send" else activity.lane, activity.block
+                span = Span(lane, self._space.blocks[block].name, phase, start_s, end_s)
+                is_held = activity.lane in ("compute", "blocking")
+                yield span, memory.by_block.get((action.kind, block)) if is_held else None
+                yield from _on_host_link(span, [activity])
+
+
+def _on_host_link(span: Span, activities: list[Activity]) -> Iterator[tuple[Span, None]]:
+    """Loads come first, and stores last."""
+    if time_s := sum(activity.loads.get("to_device", 0) for activity in activities):
+        yield replace(span, lane="to_device", end=min(span.start + time_s, span.end)), None
+    if time_s := sum(activity.loads.get("to_host", 0) for activity in activities):
+        yield replace(span, lane="to_host", start=max(span.end - time_s, span.start)), None
 
 
 def _merged(spans: list[Span]) -> list[Span]:

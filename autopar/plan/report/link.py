@@ -1,0 +1,29 @@
+"""The timeline of a rank's link to its host, and of the host's cores."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from autopar.plan.report import format as fmt
+from autopar.plan.report.pipeline import LETTERS, cell
+
+if TYPE_CHECKING:
+    from autopar.plan.record import PlanRecord
+
+LANES = {"to_device": "link to device", "to_host": "link to host", "cores": "host's cores"}
+_LETTERS = LETTERS | {"optimizer": "U"}
+_INDENT = 18
+
+
+def drawing(plan: PlanRecord) -> list[str]:
+    """A title, and a line for the device and each lane, in which a column shows what fills most of that time."""
+    if not any(span.lane in LANES for span in plan.timeline):
+        return []
+    end, columns = max(span.end for span in plan.timeline), fmt.WIDTH - _INDENT
+    title = f"Host link, over {fmt.duration(end)} (U is the update, F forward, B backward and a dot idle)"
+    lines = fmt.paragraph(title, hanging=2)
+    for lane, name in {"compute": "device", **LANES}.items():
+        spans = [(span.start, span.end, _LETTERS.get(span.phase, "?")) for span in plan.timeline if span.lane == lane]
+        cells = (cell(spans, end * n / columns, end * (n + 1) / columns, 1 / 4) for n in range(columns))
+        lines += [f"  {name}".ljust(_INDENT) + "".join(cells)] * bool(spans)
+    return lines
