@@ -5,6 +5,7 @@ import os
 import signal
 import time
 import zipfile
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -14,7 +15,7 @@ import torch.distributed as dist
 from torch import nn
 
 import autopar
-from autopar.frontends.trainers import files
+from autopar.frontends.trainers import crashes, files
 from autopar.job.comm import agreement
 from autopar.job.comm.communicator import Comm
 from autopar.state.checkpoint import striping
@@ -102,6 +103,74 @@ def signal_lightning(folder):
 def test_lightning_saves_and_requeues_once_when_one_rank_gets_the_signal_first(tmp_path):
     pytest.importorskip("lightning")
     assert on_job(signal_lightning, 2, tmp_path) == [1, 0]
+
+
+def crash_trainer(folder):
+    """Two ranks are stopped amid their second save, and one rank with twice the rows goes on."""
+    from tests.integrations.test_trainer import causal_trainer
+
+    def trainer(name):
+        rows = {"per_device_train_batch_size": 4 // dist.get_world_size(), "max_steps": 4, "optim": "adamw_torch"}
+        made = causal_trainer(folder / name, save_strategy="steps", save_steps=1, learning_rate=1e-3, **rows)
+        return autopar.attach(made, strategy="zero3", cluster=f"cpu:{dist.get_world_size()}")
+
+    def weights_after(name, checkpoint):
+        (resumed := trainer(name)).train(resume_from_checkpoint=checkpoint)
+        return autopar.full_state_dict(resumed.model)
+
+    if dist.get_world_size() == 1:
+        assert crashes.last_whole(str(folder / "run/checkpoint-2"), folder / "run") == str(folder / "run/checkpoint-1")
+        return weights_after("run", True)
+    doomed = trainer("run")
+    doomed._save_scaler = lambda place: place.endswith("-2") and 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        doomed.train()
+    return weights_after("whole", None)
+
+
+def test_trainer_resumes_on_fewer_ranks_from_before_a_save_that_did_not_finish(tmp_path):
+    pytest.importorskip("accelerate")
+    expected = on_job(crash_trainer, 2, tmp_path)[0]
+    torch.testing.assert_close(on_job(crash_trainer, 1, tmp_path)[0], expected, rtol=1e-4, atol=1e-5)
+    (tmp_path / "first" / "checkpoint-1").mkdir(parents=True)
+    assert crashes.last_whole(True, tmp_path / "first") is None
+
+
+def crash_accelerate(folder):
+    """Returns the state after each step that has a checkpoint; on one rank, what those hold."""
+    import accelerate
+
+    accelerator = accelerate.Accelerator(cpu=True)
+    autopar.attach(accelerator, strategy="zero3", cluster=f"cpu:{dist.get_world_size()}")
+    model = nn.Linear(4, 4)
+    model, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters()))
+
+    def state():
+        return autopar.full_state_dict(model), autopar.full_state_dict(optimizer.optimizer)["state"]
+
+    def step():
+        accelerator.backward(model(torch.ones(2, 4)).square().mean())
+        optimizer.step()
+        return state()
+
+    if dist.get_world_size() == 1:
+        return [accelerator.load_state(folder / name) or state() for name in ("early", "late")]
+    first = step()
+    for name in ("early", "late"):
+        accelerator.save_state(folder / name)
+    second, replace = step(), Path.replace
+    early = mock.patch.object(accelerate.accelerator, "save_accelerator_state", side_effect=ZeroDivisionError)
+    late = mock.patch.object(Path, "replace", lambda old, new: replace(old, new) if old.stem != "optimizer" else 1 / 0)
+    for name, crash in {"early": early, "late": late}.items():
+        with crash, pytest.raises((ZeroDivisionError, autopar.CheckpointError)):
+            accelerator.save_state(folder / name)
+    return [first, second]
+
+
+def test_accelerate_resumes_on_fewer_ranks_from_one_step_after_a_crash_amid_its_files(tmp_path):
+    pytest.importorskip("accelerate")
+    expected = on_job(crash_accelerate, 2, tmp_path)[0]
+    torch.testing.assert_close(on_job(crash_accelerate, 1, tmp_path)[0], expected, rtol=0, atol=0)
 
 
 PAGE_BYTES = 8

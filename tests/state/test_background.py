@@ -167,3 +167,19 @@ def signal_one_rank(number):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
 def test_a_signal_to_one_rank_stops_all_at_one_step(number):
     assert on_new_ranks(signal_one_rank, 3, number) == [[False, False, True, True, True]] * 3
+
+
+def signal_a_loader():
+    autopar.stop_requested()
+    batches = iter(torch.utils.data.DataLoader(range(20), num_workers=1, multiprocessing_context="fork"))
+    next(batches)
+    [worker] = multiprocessing.active_children()
+    subprocess.run(["sh", "-c", f"kill {worker.pid} {os.getpid()}; kill -USR1 {worker.pid}"], check=True)
+    assert [next(batches).item() for _ in range(9)] == list(range(1, 10)) and autopar.stop_requested()
+    worker.terminate()
+    worker.join(20)
+    return worker.exitcode
+
+
+def test_a_loaders_worker_outlives_the_schedulers_signal_and_obeys_its_rank():
+    assert on_new_ranks(signal_a_loader, 1) == [0]

@@ -109,6 +109,7 @@ _TABLE: dict[str, Callable[[Any], Any]] = {
     "unscale": _Wrapped(("torch.amp:GradScaler._unscale_grads_",), "self optimizer inv_scale found_inf allow_fp16"),
     **{name: _Wrapped((f"torch.optim.{name}.{name}",), "params") for name in ELEMENTWISE_UPDATES},
     **{name: _Wrapped((f"torch.distributed.{name}",), "") for name in COLLECTIVES},
+    "loader's worker": _Wrapped(("torch.utils.data._utils.worker._worker_loop",), "dataset_kind"),
     "end of the job": _Wrapped(("torch.distributed.destroy_process_group",), "group"),
     "adafactor": _Wrapped(("torch.optim._adafactor.adafactor",), "params grads row_vars col_vars variances"),
     "muon": _Wrapped(("torch.optim._muon.muon",), "params grads muon_momentum_bufs"),

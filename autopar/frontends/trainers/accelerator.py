@@ -19,13 +19,14 @@ from autopar.base.errors import CheckpointError, OptionError
 from autopar.frontends.integrations.pretrained import export, formats
 from autopar.frontends.trainers.buffers import BufferSync
 from autopar.frontends.trainers.checked_loss import CheckedLoss
+from autopar.frontends.trainers.crashes import finish_replacing, replacing
 from autopar.frontends.trainers.files import holds_shards, load_mapped, save_whole
 from autopar.frontends.trainers.setup import Setup, calls_of
 from autopar.frontends.trainers.subclass import insert_base
-from autopar.job.comm.communicator import Comm
-from autopar.job.mesh import init_mesh
+from autopar.job.preemption import all_ranks
 from autopar.runtime.module import ParallelModule
 from autopar.state.checkpoint.saving import full_state_dict
+from autopar.state.checkpoint.weights import Savers
 from autopar.state.optim.master_state import carry_masters
 from autopar.state.parameters.masters import follow
 from autopar.state.parameters.precision import in_model_dtypes
@@ -139,9 +140,7 @@ class AttachedAccelerator(Accelerator):
 
     def save_whole(self, value: Any, path: str | os.PathLike[str]) -> None:
         on_each_node = self.project_configuration.save_on_each_node
-        save_whole(
-            value, path, Comm.of(init_mesh()), self.is_local_main_process if on_each_node else self.is_main_process
-        )
+        save_whole(value, path, all_ranks(), self.is_local_main_process if on_each_node else self.is_main_process)
 
     def save_model(
         self, model: nn.Module, save_directory: Any, max_shard_size: int | str = "10GB", safe_serialization: bool = True
@@ -151,7 +150,7 @@ class AttachedAccelerator(Accelerator):
         else:
             export.write_folder(save_directory, model, formats.accelerate_format, {"max_shard_size": max_shard_size})
 
-    def save_state(self, *args: Any, **kwargs: Any) -> Any:
+    def save_state(self, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
         def write(models: list[nn.Module], weights: list[Any], folder: str) -> None:
             for number, (model, state) in enumerate(zip(models, weights, strict=False)):
                 self.save_whole(in_model_dtypes(state, model), _numbered(folder, "pytorch_model.bin", number))
@@ -161,10 +160,15 @@ class AttachedAccelerator(Accelerator):
             for number, optimizer in enumerate(optimizers):
                 self.save_whole(optimizer.state_dict(), _numbered(folder, "optimizer.bin", number))
 
+        project = self.project_configuration
         with self._without_optimizers() as optimizers, self.register_save_state_pre_hook(write):
-            return super().save_state(*args, **kwargs)
+            if project.automatic_checkpoint_naming or project.save_on_each_node or output_dir is None:
+                return super().save_state(output_dir, *args, **kwargs)
+            with replacing(Path(output_dir)) as place:
+                super().save_state(os.fspath(place), *args, **kwargs)
+        return Path(output_dir)
 
-    def load_state(self, *args: Any, **kwargs: Any) -> None:
+    def load_state(self, input_dir: Any = None, *args: Any, **kwargs: Any) -> None:
         def read(models: list[nn.Module], folder: str) -> None:
             for number, model in enumerate(models):
                 file, strict = _numbered(folder, "model.safetensors", number), kwargs.get("strict", True)
@@ -176,8 +180,11 @@ class AttachedAccelerator(Accelerator):
             for number, optimizer in enumerate(optimizers):
                 optimizer.load_state_dict(load_mapped(_numbered(folder, "optimizer.bin", number)))
 
+        if input_dir is not None:
+            finish = functools.partial(finish_replacing, Path(input_dir).expanduser())
+            Savers(all_ranks()).on_first_rank(f"load {input_dir}", finish)
         with self._without_optimizers() as optimizers, self.register_load_state_pre_hook(read):
-            super().load_state(*args, **kwargs)
+            super().load_state(input_dir, *args, **kwargs)
 
     @contextmanager
     def _without_optimizers(self) -> Iterator[list[Any]]:

@@ -6,7 +6,7 @@ import signal
 from typing import Any
 
 from autopar.job.comm import agreement
-from autopar.job.preemption import all_ranks
+from autopar.job.preemption import all_ranks, protect_loaders
 
 _HANDLERS = ("_sigterm_notifier_fn", "_slurm_sigusr_handler_fn")
 
@@ -18,6 +18,7 @@ class AgreedSignals:
         """Before Lightning registers its handlers."""
         self._trainer, self._connector = trainer, trainer._signal_connector
         self._terminates, self._requeues, self._has_requeued = False, False, False
+        protect_loaders()
         for name, handler in zip(_HANDLERS, (self._note_termination, self._note_requeueing), strict=True):
             vars(self._connector).pop(name, None)
             if trainer.state.fn == "fit":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from types import CellType, MethodType
 from typing import Any
@@ -13,15 +14,16 @@ from transformers import PreTrainedModel, Trainer
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINING_ARGS_NAME
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 
-from autopar.base.errors import OptionError
+from autopar.base.errors import CheckpointError, OptionError
 from autopar.frontends.integrations.pretrained.export import save_pretrained
 from autopar.frontends.integrations.pretrained.loading import load
 from autopar.frontends.trainers.accelerator import take_over
+from autopar.frontends.trainers.crashes import last_whole
 from autopar.frontends.trainers.files import load_mapped
 from autopar.frontends.trainers.setup import calls_of
 from autopar.frontends.trainers.subclass import insert_base
 from autopar.job.comm import agreement
-from autopar.job.preemption import all_ranks
+from autopar.job.preemption import all_ranks, protect_loaders
 from autopar.runtime.dispatch.redirect import context_of, undirect
 from autopar.runtime.module import ParallelModule
 
@@ -44,6 +46,7 @@ def attach_trainer(trainer: Any, options: Mapping[str, Any]) -> None:
     for callback in trainer.callback_handler.callbacks:
         if isinstance(callback, JITCheckpointCallback):
             insert_base(callback, _AgreedCheckpoint)
+            protect_loaders()
     trainer.model = trainer.model_wrapped = accelerator.unwrap_model(trainer.model)
     trainer.place_model_on_device = False
     if trainer.model_init is None:
@@ -180,6 +183,16 @@ class AttachedTrainer(Trainer):
                     processor.save_pretrained(str(folder))
                     break
             torch.save(self.args, folder / TRAINING_ARGS_NAME)
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if resume_from_checkpoint:
+            find = partial(last_whole, resume_from_checkpoint, Path(self.args.output_dir))
+            resume_from_checkpoint = agreement.on_first_rank(all_ranks(), "resuming", find, CheckpointError)
+        return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        """Every rank has written its file before the first one ends the checkpoint."""
+        agreement.everywhere(all_ranks(), "saving", partial(super()._save_rng_state, output_dir), CheckpointError)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         self.accelerator.save_whole(self.optimizer.state_dict(), Path(output_dir, OPTIMIZER_NAME))
