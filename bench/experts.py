@@ -39,6 +39,8 @@ WORKLOADS: dict[str, tuple[str, dict[str, Any], tuple[int, int]]] = {
 }  # fmt: skip
 TORCH_PEERS = ("DDP", "ZeRO-1", "FSDP2", "FSDP2 kept")
 EXPERT_PEER = "transformers EP"
+MANUAL = {"zero2": "zero2", "tp": "tp", "ep": autopar.strategies.manual(dp=2, ep=2, zero=2)}
+"""autopar's own, whose best shows the solver's share of a gain."""
 CHECKED_STEPS = 3
 LOSS_TOLERANCE = 2e-4
 
@@ -66,10 +68,12 @@ def transformers_own(folder: str, batch: dict[str, Tensor]) -> common.Step:
 
 def measure(workload: str, folder: str, peers: Sequence[str], rounds: int) -> dict[str, Any]:
     transformers.logging.disable_progress_bar()
-    mesh, (model, batch) = autopar.init_mesh(), build(workload)
-    rows = common.own_rows(batch)
-    model = autopar.compile(model, mesh, rows, batch="local")
-    steps = {"autopar": common.training_step(model, adamw(model.parameters()), rows)}
+    mesh, steps, plans = autopar.init_mesh(), {}, {}
+    for side, strategy in {"autopar": "auto", **MANUAL}.items():
+        model, batch = build(workload)
+        rows = common.own_rows(batch)
+        model = autopar.compile(model, mesh, rows, batch="local", strategy=strategy)
+        steps[side], plans[side] = common.training_step(model, adamw(model.parameters()), rows), model.plan
     for peer in peers:
         steps[peer] = transformers_own(folder, batch) if peer == EXPERT_PEER else PEERS[peer](*build(workload), mesh)
     plain = build(workload)[0]
@@ -77,16 +81,18 @@ def measure(workload: str, folder: str, peers: Sequence[str], rounds: int) -> di
     del plain
     errors = {side: common.relative_error(common.losses_of(s, CHECKED_STEPS), expected) for side, s in steps.items()}
     seconds = common.alternate(steps, rounds)
-    return {"seconds": seconds, "loss_error": errors, "predicted_s": model.plan.step_time, "plan": str(model.plan)}
+    plan = plans["autopar"]
+    return {"seconds": seconds, "loss_error": errors, "predicted_s": plan.step_time, "plan": str(plan)}
 
 
 def cells(workload: str, result: dict[str, Any]) -> list[str]:
     seconds = result["seconds"]
     medians = {side: statistics.median(times) for side, times in seconds.items()}
-    best = min((side for side in medians if side in TORCH_PEERS), key=medians.__getitem__, default=None)
+    groups = (TORCH_PEERS, [EXPERT_PEER], MANUAL)
+    best = (min((side for side in medians if side in group), key=medians.__getitem__, default=None) for group in groups)
     ratios = [
         common.describe_ratio(common.paired_ratio(seconds[side], seconds["autopar"])) if side in seconds else ""
-        for side in (best, EXPERT_PEER)
+        for side in best
     ]
     return [workload, *(f"{s * 1e3:.0f}" for s in (result["predicted_s"], *medians.values())), *ratios]
 
@@ -107,7 +113,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             results[workload] = run_ranks(measure, 2, *given, preload=common.PRELOAD)[0]
     common.write_json(args.out / "experts.json", {"workloads": results})
     print("Measured milliseconds a step, and how many times as fast autopar is, with quartiles.")
-    header = ["workload", "predicted", "autopar", *args.peers, "over PyTorch's best", f"over {EXPERT_PEER}"]
+    header = ["workload", "predicted", "autopar", *MANUAL, *args.peers]
+    header += ["over PyTorch's best", f"over {EXPERT_PEER}", "over our best manual"]
     print(common.table(header, [cells(*entry) for entry in results.items()]))
     errors = [(name, *entry) for name, result in results.items() for entry in result["loss_error"].items()]
     if wrong := [f"{side} on {name}" for name, side, error in errors if not error <= LOSS_TOLERANCE]:

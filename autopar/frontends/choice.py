@@ -93,7 +93,7 @@ class PlanChooser:
                 rivals = functools.partial(self._rivals, joint, request, options) if is_open else dict
                 plans = self._on_first_rank(lambda: tuning.candidates(own, rivals, options.tune))
                 tuning.make_room(comm, self._model.parameters(), plans.values())
-                plan = tuning.fastest(comm, self._trials(trace, request, options).timed(plans), plans)
+                plan = tuning.fastest(comm, self._timed(trace, request, options, plans), plans)
             self._on_first_rank(lambda: bool(cache.store({"": plan})))
         self._corrections[request.name] = plan.cluster.kernels.corrections
         if options.tune:
@@ -108,7 +108,7 @@ class PlanChooser:
         plans = self._on_first_rank(lambda: self._rivals(trace.joint, request, options))
         if not (measures or options.tune):
             return Comparison(plans)
-        timed = self._trials(trace, request, options).timed({name: plan for name, plan in plans.items() if plan})
+        timed = self._timed(trace, request, options, {name: plan for name, plan in plans.items() if plan})
         if options.tune and (own := plans["auto"]):
             tried = tuning.candidates(own, lambda: plans, options.tune)
             timed["auto"] = tuning.fastest(self._comm, timed, tried) if any(map(timed.get, tried)) else None
@@ -128,9 +128,9 @@ class PlanChooser:
         with Phase("Planning").running():
             return agreement.on_first_rank(self._comm, "planning", work, PlanError)
 
-    def _trials(self, trace: Trace, request: Request, options: Options) -> Trials:
+    def _timed(self, trace: Trace, request: Request, options: Options, plans: dict[str, Plan]) -> Plans:
         assert self._example is not None
-        return Trials(self._comm, options, request, trace, self._example)
+        return tuning.in_turns(Trials(self._comm, options, request, trace, self._example).timed, plans)
 
     def _cache(self, joint: Joint, request: Request, options: Options, **facts: Any) -> PlanCache:
         self.budget_bytes()

@@ -28,7 +28,6 @@ from autopar.plan.options import Options
 from autopar.runtime.budget import Backlog
 from autopar.runtime.interface import Compiled, Compiler
 from autopar.runtime.measure.meter import Meter
-from autopar.runtime.measure.profiler import Profiler
 from autopar.state.parameters import adoption, gradients, masters, unfilled
 from autopar.state.tensors.dtensors import local_of
 from autopar.state.tensors.whole import ranks
@@ -55,7 +54,6 @@ class ModelContext:
         self.serials, self.positions = itertools.count(), itertools.count()
         self.backlog = Backlog()
         self.meter = Meter(model, comm, options, compiler.input_hints(model))
-        self.profiler: Profiler | None = None
         self.reasons: dict[str, str] = {}
         """Why each module runs as Python, by its name, where users are told."""
         self.has_run_python = False

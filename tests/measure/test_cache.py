@@ -15,8 +15,10 @@ from torch import nn
 
 import autopar
 from autopar.frontends.measuring import cache
+from autopar.job.hardware import calibrate
 from autopar.planner.search import Search
-from tests.runtime.tools import assert_sharded, data, mlp, on_both, ranks, twins
+from tests.ranks import on_ranks
+from tests.runtime.tools import assert_sharded, data, mlp, on_both, twins
 
 
 @contextmanager
@@ -122,13 +124,22 @@ def test_writers_at_the_same_time_leave_a_whole_entry(folder):
         assert all(pool.map(write_and_read, range(16)))
 
 
-@ranks(2)
-def test_a_second_start_on_ranks_trains_without_a_search(tmp_path):
-    os.environ["AUTOPAR_CACHE"] = str(tmp_path)
-    for is_first in (True, False):
-        with searches() as run:
-            plain, model = twins(mlp(), cluster=None)
-            for rows in (4, 6):
-                on_both(plain, model, lambda module: module(data(rows, 8)).square().sum().backward())  # noqa: B023
-        assert_sharded(model)
-        assert run.call_count == 2 * (is_first and model.mesh.get_rank() == 0)
+def start_on(host, folder):
+    """How often it measured the mesh, and how often it searched."""
+    os.environ.update(AUTOPAR_CACHE=str(folder), NCCL_COMM_ID=f"{host}:1", NCCL_DEBUG_FILE=f"{host}.log")
+    with (
+        mock.patch("socket.gethostname", return_value=host),
+        mock.patch.dict(calibrate._measured, clear=True),
+        mock.patch.object(calibrate, "_calibrate", side_effect=calibrate._calibrate) as measure,
+        searches() as run,
+    ):
+        plain, model = twins(mlp(), cluster=None)
+        for rows in (4, 6):
+            on_both(plain, model, lambda module: module(data(rows, 8)).square().sum().backward())  # noqa: B023
+    assert_sharded(model)
+    return measure.call_count, run.call_count
+
+
+def test_a_second_start_on_other_hosts_trains_without_a_search(tmp_path):
+    assert on_ranks(start_on, 2, "first", tmp_path) == [(1, 2), (1, 0)]
+    assert on_ranks(start_on, 2, "second", tmp_path) == [(0, 0), (0, 0)]

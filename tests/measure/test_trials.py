@@ -5,6 +5,7 @@ import io
 import json
 import os
 from contextlib import redirect_stdout
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -14,7 +15,7 @@ from torch import nn
 
 import autopar
 from autopar.frontends.cli import main
-from autopar.frontends.measuring import trials
+from autopar.frontends.measuring import trials, tuning
 from autopar.frontends.measuring.trials import Trials
 from tests.integrations.tools import llama
 from tests.measure.test_cache import searches
@@ -126,7 +127,7 @@ def test_tuning_keeps_the_fastest_and_leaves_no_trace(batch, tmp_path):
             for rows in (4, 4, 6):
                 on_both(plain, model, lambda module: step(module, optimizers[module], rows))  # noqa: B023
         assert torch.equal(generator, torch.get_rng_state()) and (is_first or not run.called)
-        assert len({trials.program_of(plan) for plan in timed}) == len(timed) == 3
+        assert len({trials.program_of(plan) for plan in timed}) == 3
         slowest, (first, later) = max(timed, key=lambda plan: plan.step_time), model.plans
         assert (first.params, first.measured_step_time) == (slowest.params, 1e-6 / slowest.step_time)
         assert [p.spec for p in later.params.values()] == [p.spec for p in first.params.values()]
@@ -135,6 +136,19 @@ def test_tuning_keeps_the_fastest_and_leaves_no_trace(batch, tmp_path):
     rivals = autopar.compare(Stateful(), "cpu:2", (data(4 if batch == "global" else 2, 8),), batch=batch)
     best = min((plan for name, plan in rivals.items() if name != "auto"), key=lambda plan: plan.step_time)
     assert trials.program_of(best) in map(trials.program_of, timed)
+
+
+def test_a_slow_spell_of_the_machine_does_not_decide():
+    plans = {name: autopar.solve(mlp(), "cpu:2", (data(4, 8),), strategy=name) for name in ("ddp", "zero3", "tp")}
+    seconds, turns = {"ddp": [1.2, 1.0, 1.01], "zero3": [1.1, 1.1, 1.12], "tp": [2.0]}, []
+
+    def time(chosen):
+        turns.extend(chosen)
+        return {name: replace(plan, measured_step_time=seconds[name].pop(0)) for name, plan in chosen.items()}
+
+    results = tuning.in_turns(time, plans)
+    assert {name: plan.measured_step_time for name, plan in results.items()} == {"ddp": 1.0, "zero3": 1.1, "tp": 2.0}
+    assert turns == ["ddp", "zero3", "tp", "zero3", "ddp", "ddp", "zero3"]
 
 
 @ranks(2)

@@ -21,6 +21,7 @@ from autopar.plan.report.format import duration
 from autopar.state.parameters import masters
 from autopar.state.tensors.dtensors import local_of
 
+_NEAR, _MOST_REMATCHES = 1.3, 2
 _logger = logging.getLogger("autopar")
 
 
@@ -52,6 +53,23 @@ def _distance(a: Plan, b: Plan) -> float:
     again = [sum(block.recompute != "none" for block in plan.blocks) / max(len(plan.blocks), 1) for plan in (a, b)]
     grids = [(plan.layout_mesh, plan.stages, plan.microbatches) for plan in (a, b)]
     return weights / max(sum(n for n, *_ in pairs), 1) + abs(again[0] - again[1]) + (grids[0] != grids[1]) / 2
+
+
+def in_turns(time: Callable[[dict[str, Plan]], Plans], plans: dict[str, Plan]) -> Plans:
+    """Those near the lead run again, in the other order, until it stays with one. Each keeps its best time.
+
+    A machine's speed drifts by more than good plans differ.
+    """
+    results, leader = time(plans), None
+    for _ in range(_MOST_REMATCHES):
+        times_s = {name: plan.measured_step_time or 0.0 for name, plan in results.items() if plan}
+        before, leader = leader, min(times_s, key=times_s.__getitem__, default="")
+        plans = {n: p for n, p in reversed(plans.items()) if n in times_s and times_s[n] <= _NEAR * times_s[leader]}
+        if leader == before or len(set(map(program_of, plans.values()))) < 2:
+            break
+        again = time(plans).items()
+        results |= {name: plan for name, plan in again if plan and (plan.measured_step_time or 0.0) < times_s[name]}
+    return results
 
 
 def fastest(comm: Comm, results: Plans, plans: dict[str, Plan]) -> Plan:
