@@ -31,6 +31,7 @@ from autopar.ir import tree
 from autopar.ir.graph import Joint
 from autopar.ir.identity import graph_digest
 from autopar.ir.layout.sizes import Hints, evaluate
+from autopar.ir.packing import sight_of
 from autopar.ir.padding import PaddingProof
 from autopar.ir.program import Program
 from autopar.job.comm import agreement
@@ -40,7 +41,7 @@ from autopar.plan import Plan
 from autopar.plan.options import Options
 from autopar.planner.constraints import PinError
 from autopar.runtime.batch import distributed
-from autopar.runtime.batch.packing import spans_of
+from autopar.runtime.batch.packing import is_blind, spans_of
 from autopar.runtime.batch.sample import repeated
 from autopar.runtime.dispatch.tracing import tracing
 from autopar.runtime.interface import Compiled, GraphsDiffer, Request, RowsCoupled, Shapes, UsesRanks
@@ -82,10 +83,8 @@ def trace_for(request: Request, options: Options, device: torch.device | str) ->
     )
     with tracing():
         trace = optimized_trace(request.module, request.args, request.kwargs, settings)
-    if not settings.float8:  # Its scales would take in the fillers.
-        with collected_rarely():
-            trace = pack_tokens(trace, request.widths)
-    _note_sample(trace, request)
+    with collected_rarely():
+        trace = _sampled(pack_tokens(trace, request.widths), request)
     own = {id(parameter) for parameter in request.module.parameters()}
     for node, get in trace.state.items():
         is_parameter = trace.joint.sources[node].kind == "parameter"
@@ -97,17 +96,23 @@ def trace_for(request: Request, options: Options, device: torch.device | str) ->
     return trace
 
 
-def _note_sample(trace: Trace, request: Request) -> None:
-    """Real tokens are counted in a part of a huge batch, and nothing else is."""
+def _sampled(trace: Trace, request: Request) -> Trace:
+    """With the sample's counts, and with its padding if that may be read. Of a huge batch, only tokens are counted."""
     metas, packings = tree.flatten((request.args, request.kwargs))[0], trace.joint.packings
     longest = max((metas[index].shape[-1] for index in request.sample if metas[index].ndim > 1), default=1)
     inputs: Any = repeated(request.sample, metas, request.rows, max(_MOST_SAMPLED // max(longest, 1), 1))
+    is_sampled = packings and all(mark.leaf in inputs for each in packings for mark in each.kept.marks)
+    spans = spans_of(packings, inputs, None) if is_sampled and not request.widths else None
+    if spans is not None and spans[:, 1].max(1, initial=0).min() <= 1:  # Its masks only stand in for real ones.
+        spans = None
+    is_unchecked = request.sight is not None and sight_of(packings) not in ((), request.sight)
+    if trace.padded and (is_unchecked or (spans is not None and is_blind(spans))):
+        trace = trace.padded
+    elif spans is not None:
+        pairs, rows = zip(packings, spans[:, 1], strict=True), len(metas[packings[0].leaf])
+        packings[:] = [each._replace(lengths=tuple(np.resize(own, rows).tolist())) for each, own in pairs]
     note_counts(trace, {index: leaf for index, leaf in inputs.items() if leaf.shape == metas[index].shape})
-    if packings and not request.widths and all(mark.leaf in inputs for each in packings for mark in each.marks):
-        lengths, rows = spans_of(packings, inputs, None)[:, 1], len(metas[packings[0].marks[0].leaf])
-        if lengths.max(1, initial=0).min() > 1:  # Otherwise its masks only stand in for real ones.
-            pairs = zip(packings, lengths, strict=True)
-            packings[:] = [each._replace(lengths=tuple(np.resize(own, rows).tolist())) for each, own in pairs]
+    return trace
 
 
 class MeshCompiler:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import sympy
@@ -28,14 +28,29 @@ class Mark(NamedTuple):
     padding: int
 
 
-class Packing(NamedTuple):
-    """Of one sequence, such as an encoder's. A row keeps all from its first real token to its last."""
+Pick: TypeAlias = Literal["last", "count"]
+"""The position of a row that is read: the last with the mark, or else the first; or the input's sum, less one."""
+Sight: TypeAlias = Literal["one", "any", "first", "all"]
+"""The tokens of a row that must have the mark: one at least; or, unless it keeps none, any, its first or all."""
 
-    length: Size
-    width: sympy.Symbol
+
+class Kept(NamedTuple):
+    """Which tokens a row keeps: all from its first real token to its last."""
+
     marks: tuple[Mark, ...]
     keeps_start: bool
     """Each row's first position is read."""
+    picks: tuple[tuple[Pick, Mark], ...] = ()
+    sight: tuple[tuple[Sight, Mark], ...] = ()
+    """What lets each query see a key. One that sees none averages all, so a call with such a row keeps its padding."""
+
+
+class Packing(NamedTuple):
+    """Of one sequence, such as an encoder's."""
+
+    length: Size
+    width: sympy.Symbol
+    kept: Kept
     inputs: tuple[str, ...]
     """The placeholders that say for each slot: how many rows further on its token is from, at which position (-1 in a
     filler), and that row's first group."""
@@ -43,6 +58,16 @@ class Packing(NamedTuple):
     """The random calls that are packed."""
     lengths: tuple[int, ...] = ()
     """The real tokens of each row of a sample batch. The planner chooses the width by them."""
+
+    @property
+    def leaf(self) -> int:
+        """The number of an input that has the sequence's rows and length."""
+        return self.kept.marks[0].leaf
+
+
+def sight_of(packings: Sequence[Packing]) -> tuple[Kept, ...]:
+    """What a call must be checked for before it may run packed like this."""
+    return tuple(each.kept for each in packings) if any(each.kept.sight for each in packings) else ()
 
 
 class RowCut(NamedTuple):

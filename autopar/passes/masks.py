@@ -327,6 +327,25 @@ def _limits(excess: sympy.Expr) -> list[tuple[int, int]] | None:
     return found if len(found) == len(both) else None
 
 
+class MaskTerms(NamedTuple):
+    """The conditions under which a key is seen."""
+
+    low: int | None
+    high: int | None
+    numbers: tuple[fx.Node, fx.Node] | None
+    """The query's and the key's, which must be equal."""
+    query_flags: list[tuple[fx.Node, bool]]
+    key_flags: list[tuple[fx.Node, bool]]
+    """Each with the value that it must have."""
+    is_complete: bool
+    """There are no further conditions."""
+
+    @property
+    def sees_itself(self) -> bool:
+        """Flags aside."""
+        return len({*(self.numbers or ())}) < 2 and (self.low or 0) <= 0 <= (self.high or 0)
+
+
 class MaskReader:
     def __init__(self) -> None:
         self._forms = _Forms()
@@ -344,31 +363,43 @@ class MaskReader:
         is_hiding = hidden is None or hidden <= _HIDES or hidden == torch.finfo(torch.float16).min
         if conditions is None or len(cases) > 1 or not is_hiding:
             return None
-        pairs = [c.pair for c in conditions if c.pair and set(map(_side, c.pair)) == {_QUERY, _KEY}]
-        numbers = {_side(entry): entry for pair in pairs[:1] for entry in pair}
-        places, limits, flags = self._places(numbers), [], []
-        for flag, truth, excess, pair in conditions:
-            if excess is not None and (found := _limits(excess.xreplace(places))):
-                limits += found
-            elif _side(flag) is not None:
-                flags.append((_side(flag), self._forms.nodes[flag.func], truth))
-            elif not pairs or pair != pairs[0]:
-                return None
-        low = max((-most for sign, most in limits if sign < 0), default=None)
-        high = min((most for sign, most in limits if sign > 0), default=None)
-        sees_itself = len({entry.func for entry in numbers.values()}) < 2 and (low or 0) <= 0 <= (high or 0)
-        if (sees_itself and not flags and (queries == keys or low is None)) or (zeroes_blind and hidden == -math.inf):
+        low, high, numbers, *flags, is_complete = terms = self._terms(conditions)
+        if not is_complete:
+            return None
+        is_sighted = terms.sees_itself and not any(flags) and (queries == keys or low is None)
+        if is_sighted or (zeroes_blind and hidden == -math.inf):
             hidden = None
-        if not numbers and not flags:
+        if not numbers and not any(flags):
             return Pattern(low, high) if hidden is None else None
         groups = []
-        for side, length, off in ((_QUERY, queries, HIDDEN_QUERY), (_KEY, keys, HIDDEN_KEY)):
-            own = tuple(dict.fromkeys(flag[1:] for flag in flags if flag[0] == side))
-            key = (self._forms.nodes[numbers[side].func] if numbers else None, own, length, off)
+        for side, (length, off) in enumerate(((queries, HIDDEN_QUERY), (keys, HIDDEN_KEY))):
+            key = (numbers and numbers[side], tuple(dict.fromkeys(flags[side])), length, off)
             if key not in self._groups:
                 self._groups[key] = _make_groups(place, *key)
             groups.append(self._groups[key])
         return Pattern._make([low, high, *groups, hidden])
+
+    def terms(self, flag: fx.Node, shown: bool) -> MaskTerms | None:
+        """Of a Boolean mask that holds ``shown`` where a key is seen."""
+        conditions = self._forms.of(flag).get(shown) if value(flag).dtype == torch.bool else None
+        return None if conditions is None else self._terms(conditions)
+
+    def _terms(self, conditions: tuple[_Condition, ...]) -> MaskTerms:
+        pairs = [c.pair for c in conditions if c.pair and set(map(_side, c.pair)) == {_QUERY, _KEY}]
+        numbers = {_side(entry): entry for pair in pairs[:1] for entry in pair}
+        places, limits, nodes, is_complete = self._places(numbers), [], self._forms.nodes, True
+        flags: dict[Any, list[tuple[fx.Node, bool]]] = {_QUERY: [], _KEY: []}
+        for flag, truth, excess, pair in conditions:
+            if excess is not None and (found := _limits(excess.xreplace(places))):
+                limits += found
+            elif _side(flag) is not None:
+                flags[_side(flag)].append((nodes[flag.func], truth))
+            elif not pairs or pair != pairs[0]:
+                is_complete = False
+        low = max((-most for sign, most in limits if sign < 0), default=None)
+        high = min((most for sign, most in limits if sign > 0), default=None)
+        compared = (nodes[numbers[_QUERY].func], nodes[numbers[_KEY].func]) if numbers else None
+        return MaskTerms(low, high, compared, flags[_QUERY], flags[_KEY], is_complete)
 
     def _places(self, numbers: dict[Any, Any]) -> dict[Any, Any]:
         """If the numbers count where some positions do not go up by one, then in a document those differ as places."""

@@ -14,6 +14,7 @@ from torch import Tensor, fx, nn
 from autopar.base.errors import TraceError
 from autopar.ir.layout.sizes import Hints
 from autopar.ir.layout.spec import MeshShape, ShardingSpec
+from autopar.ir.packing import Kept
 from autopar.ir.padding import PaddingProof
 from autopar.ir.program import Program
 from autopar.ir.trace import Trace
@@ -105,6 +106,8 @@ class Request:
     """Each rank must get what it would from its own rows alone."""
     widths: tuple[int, ...] = ()
     """What to plan for, for each ``Packing``. By default, the sample's tokens, or rows without padding."""
+    sight: tuple[Kept, ...] | None = None
+    """The only ``sight_of`` its packings that the call has been checked for. ``None``: it will be, for any."""
     sample: Sample = field(default_factory=dict)
     like: Compiled | None = None
     """A compilation whose random numbers this one must repeat."""

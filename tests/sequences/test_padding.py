@@ -1,20 +1,23 @@
 """Padding is removed where nothing reads it, and only there."""
 
+import re
+
 import pytest
 import torch
 import transformers
 from torch import nn
 
 import autopar
-from autopar.ops.kernels.attention import TENSORS
-from autopar.passes.attention import settings_of
+from autopar.codegen.packed import depends
+from autopar.frontends import compiler
 from autopar.runtime.batch.packing import Rounding, rounded_width
 from autopar.runtime.execute.snapshot import Snapshot
 from autopar.strategies import manual
 from tests.ranks import on_ranks
-from tests.runtime.tools import assert_close, assert_same, twins
+from tests.runtime.tools import assert_close, assert_same, compiled, data, twins
 from tests.sequences.test_structure import language_model
 
+aten = torch.ops.aten
 CLASSES = 515
 SPANS = [(3, 12), (0, 2), (0, 5), (0, 3), (0, 12), (0, 1), (7, 9), (0, 4)]
 
@@ -46,10 +49,10 @@ def gpt2():
     return transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0))
 
 
-def bert(kind="Model", dropout=0.0):
+def bert(kind="Model", dropout=0.0, **more):
     torch.manual_seed(0)
     sizes = dict(vocab_size=CLASSES, hidden_size=12, intermediate_size=24, num_hidden_layers=2, num_attention_heads=2)
-    config = transformers.BertConfig(**sizes, hidden_dropout_prob=dropout, attention_probs_dropout_prob=dropout)
+    config = transformers.BertConfig(**sizes, **more, hidden_dropout_prob=dropout, attention_probs_dropout_prob=dropout)
     return getattr(transformers, f"Bert{kind}")(config)
 
 
@@ -58,6 +61,30 @@ def bart():
     sizes = {f"{side}coder_{name}": n for side in ("en", "de") for name, n in (("layers", 1), ("attention_heads", 2))}
     sizes |= dict(vocab_size=CLASSES, d_model=16, encoder_ffn_dim=8, decoder_ffn_dim=8, dropout=0.0, use_cache=False)
     return transformers.BartForConditionalGeneration(transformers.BartConfig(**sizes))
+
+
+def t5(**more):
+    torch.manual_seed(0)
+    sizes = dict(vocab_size=CLASSES, d_model=16, d_kv=8, d_ff=8, num_layers=1, num_heads=2, decoder_start_token_id=0)
+    config = transformers.T5Config(**sizes, use_cache=False, **{"dropout_rate": 0.0, **more})
+    return transformers.T5ForConditionalGeneration(config)
+
+
+def whisper():
+    sizes = {f"{side}coder_{name}": 2 for side in ("en", "de") for name in ("layers", "attention_heads", "ffn_dim")}
+    sizes |= dict(vocab_size=CLASSES, num_mel_bins=4, d_model=16, max_source_positions=7, max_target_positions=16)
+    tokens = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"), 1)
+    return transformers.WhisperForConditionalGeneration(transformers.WhisperConfig(**sizes, **tokens, use_cache=False))
+
+
+def written_out(family, **sizes):
+    config = getattr(transformers, f"{family}Config")(vocab_size=CLASSES, hidden_size=16, use_cache=False, **sizes)
+    return getattr(transformers, f"{family}ForCausalLM")(config)
+
+
+def classifier(**more):
+    config = decoder(pad_token_id=0, **more).config
+    return transformers.LlamaForSequenceClassification(config)
 
 
 class Pooled(nn.Module):
@@ -74,12 +101,64 @@ class Pooled(nn.Module):
         return (self.pool(x, attention_mask[..., None]) * self.weight).sin().mean()
 
 
+class ByHand(nn.Module):
+    """Attention that no pass fuses, with the scores hidden in some way."""
+
+    def __init__(self, hide, after=lambda weights: weights):
+        super().__init__()
+        self.embed, self.query, self.head = nn.Embedding(CLASSES, 8), nn.Linear(8, 8), nn.Linear(8, CLASSES)
+        self.hide, self.after = hide, after
+
+    def forward(self, input_ids, attention_mask, labels):
+        x = self.embed(input_ids)
+        q = self.query(x).unflatten(2, (2, 4)).transpose(1, 2)
+        weights = self.after(self.hide((q @ q.mT).sin(), attention_mask).softmax(-1))
+        x = x + (weights @ q).transpose(1, 2).flatten(2)
+        return nn.functional.cross_entropy(self.head(x).flatten(0, 1), labels.flatten())
+
+
+def hide_keys(scores, mask, low=-1e9):
+    return scores.masked_fill(mask[:, None, None, :] == 0, low)
+
+
+def hide_future(scores, mask, diagonal=1):
+    return hide_keys(scores, mask).masked_fill(torch.ones(12, 12, dtype=torch.bool).triu(diagonal), -1e9)
+
+
+def weighted_mean(x, mask):
+    return (x.sum(-1).masked_fill(mask.squeeze(-1) == 0, -1e9).softmax(-1)[..., None] * x).sum(1)
+
+
 def masked_mean(x, mask):
     return (x * mask).sum(1) / mask.sum(1)
 
 
 def with_labels(labels):
     return lambda batch: batch | {"labels": labels(batch)}
+
+
+def right_padded(batch):
+    """A row is empty, and one has a hole."""
+    return padded_batch([(0, 12), (0, 2), (0, 5), (0, 0), (0, 9), (0, 1), (0, 3), (0, 4)])
+
+
+def shorter_labels(batch):
+    return batch | {"labels": batch["labels"][:, :9].clone()}
+
+
+def speech(batch):
+    return {"input_features": data(8, 4, 14), "labels": batch["labels"]}
+
+
+def with_classes(batch, padding=0):
+    """One row's last token that is not padding lies outside its mask, and another has none."""
+    ids = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, padding)
+    ids[1, 6], ids[6] = 5, 0
+    return batch | {"input_ids": ids, "labels": batch["input_ids"][:, 0] % 2}
+
+
+def picked(index):
+    return lambda x, mask: x[torch.arange(len(x)), index(mask.squeeze(-1))]
 
 
 def with_hook(model):
@@ -93,6 +172,7 @@ def with_hook(model):
 
 
 ALL, BACKWARD, NONE = (True, True), (False, True), (False, False)
+EAGER = {"attn_implementation": "eager"}
 CASES = {
     "Llama": (lambda: Reading(decoder()), ALL),
     "Qwen3": (lambda: Reading(decoder("Qwen3", tie_word_embeddings=True)), ALL),
@@ -134,8 +214,50 @@ CASES = {
         None,
     ),
     "a hook on a gradient": (lambda: Reading(with_hook(decoder())), NONE),
-    "eager attention": (lambda: Reading(decoder(attn_implementation="eager")), None),
+    "eager attention": (lambda: Reading(decoder(**EAGER)), ALL, right_padded),
+    "eager attention that sees no key": (lambda: Reading(decoder(**EAGER)), NONE),
+    "a capped window": (lambda: Reading(decoder("Gemma2", **EAGER, sliding_window=1)), NONE, right_padded),
+    "T5": (lambda: Reading(t5()), ALL, shorter_labels),
+    "T5 with equal lengths": (lambda: Reading(t5()), ALL),
+    "T5 written out": (lambda: Reading(t5(**EAGER)), ALL, shorter_labels),
+    "T5 with labels and no source": (
+        lambda: Reading(t5()),
+        NONE,
+        lambda batch: right_padded(batch) | {"labels": batch["labels"][:, :9].clone()},
+    ),
+    "speech": (lambda: Reading(whisper()), ALL, speech),
+    "ALiBi": (lambda: Reading(written_out("Bloom", n_head=2, n_layer=1)), ALL, right_padded),
+    "ALiBi from the end": (lambda: Reading(written_out("Mpt", n_heads=2, n_layers=1)), ALL, right_padded),
+    "ALiBi that sees no key": (lambda: Reading(written_out("Mpt", n_heads=2, n_layers=1)), NONE),
+    "returned probabilities": (
+        lambda: Reading(decoder(**EAGER), lambda o, _: o.loss + o.attentions[-1].std(), output_attentions=True),
+        NONE,
+        right_padded,
+    ),
+    "scores by hand": (lambda: ByHand(hide_keys), ALL),
+    "causal scores": (lambda: ByHand(hide_future), ALL, lambda _: padded_batch([(0, 12), (0, 2), (0, 5)])),
+    "a first query that sees no key": (
+        lambda: ByHand(lambda *given: hide_future(*given, 0)),
+        NONE,
+        lambda _: padded_batch([(0, 12), (0, 2)]),
+    ),
+    "keys that are only damped": (lambda: ByHand(lambda *given: hide_keys(*given, -3.0)), NONE),
+    "hidden queries": (lambda: ByHand(lambda scores, mask: hide_keys(scores.mT, mask).mT), NONE),
+    "another row's mask": (lambda: ByHand(lambda scores, mask: hide_keys(scores, mask.roll(1, 0))), NONE),
+    "smoothed weights": (lambda: ByHand(hide_keys, lambda weights: weights + 0.01), NONE),
+    "turned weights": (lambda: ByHand(hide_keys, lambda weights: weights.mT), NONE),
+    "weights of all rows": (lambda: ByHand(hide_keys, lambda weights: weights * weights.mean(0)), NONE),
+    "centred scores": (lambda: ByHand(lambda scores, mask: hide_keys(scores - scores.mean(2, True), mask)), NONE),
+    "a weighted mean": (lambda: Pooled(weighted_mean), ALL),
+    "a weighted mean of no row": (lambda: Pooled(weighted_mean), NONE, right_padded),
+    "a last token": (lambda: Reading(classifier()), ALL, with_classes),
+    "a last token that is padding": (lambda: Reading(classifier()), ALL, lambda batch: with_classes(batch, 1)),
+    "a counted token": (lambda: Pooled(picked(lambda mask: mask.sum(1) - 1)), ALL),
+    "a counted token of no row": (lambda: Pooled(picked(lambda mask: mask.sum(1) - 1)), ALL, right_padded),
+    "the token after": (lambda: Pooled(picked(lambda mask: mask.sum(1) % 12)), NONE),
+    "another row's token": (lambda: Pooled(picked(lambda mask: mask.flip(0).sum(1) - 1)), NONE),
 }
+FULL = ("labels on padding", "a last token that is padding")
 
 
 def step(plain, model, batch, own=slice(None)):
@@ -158,9 +280,16 @@ def step(plain, model, batch, own=slice(None)):
 
 
 def what_is_packed(binding):
-    """Whether all attention is, in forward and in backward."""
-    nodes = binding.compiled.trace.joint.graph.nodes
-    return tuple(all(settings_of(node).joins_rows for node in nodes if node.target is each) for each in TENSORS)
+    """Whether the last attention's queries are, in forward and in backward."""
+    joint = binding.compiled.trace.joint
+    widths = frozenset(packing.width for packing in joint.packings)
+    products = [node for node in joint.graph.nodes if node.target in (aten.mm.default, aten.addmm.default)]
+    names = [node.meta["modules"][-1].name if node.meta["modules"] else "" for node in products]
+    name = max(
+        (name for name in names if re.search(r"(\bq|q_proj|query|query_key_value|Wqkv|c_attn)$", name)), key=names.index
+    )
+    own = [node for node, each in zip(products, names, strict=True) if each == name]
+    return tuple(any(depends(x.meta["value"], widths) for x in own[at].all_input_nodes) for at in (0, -1))
 
 
 def check(name, shape=(1,), own=slice(None), **options):
@@ -175,7 +304,7 @@ def check(name, shape=(1,), own=slice(None), **options):
 def _alone(names):
     for name in names:
         binding = check(name)
-        assert CASES[name][1] in (None, NONE) or name == "labels on padding" or max(binding.widths) < 9, name
+        assert CASES[name][1] in (None, NONE) or name in FULL or max(binding.widths) < 10, name
 
 
 @pytest.mark.parametrize("names", [list(CASES)[start::3] for start in range(3)], ids=lambda names: names[0])
@@ -199,6 +328,8 @@ def _sharded():
         ("an encoder-decoder", {"strategy": "zero3", **_own_rows()}, (0, 4, 8)),
         ("experts", {"strategy": manual(dp=2, ep=2)}, (0, 4, 8)),
         ("returned logits", {"strategy": "zero3", **_own_rows()}, (0, 4, 8)),
+        ("T5", {"strategy": manual(dp=2, microbatches=2), **_own_rows()}, (0, 2, 4, 6, 8)),
+        ("a last token", {"strategy": "zero3", **_own_rows()}, (0, 4, 8)),
     ]:
         slots = check(name, (2,), **options).slots
         assert borders in (None, slots.borders), (name, slots.borders)
@@ -216,7 +347,7 @@ def _at_random(shape, names):
 @pytest.mark.parametrize(
     ("shape", "names"),
     [
-        ((2,), ["a masked mean", "hidden states", "unmasked routing", "a convolution", "GPT-2"]),
+        ((2,), ["a masked mean", "hidden states", "unmasked routing", "a convolution", "GPT-2", "T5", "ALiBi"]),
         pytest.param((3,), list(CASES), marks=pytest.mark.slow),
         pytest.param((2, 2), list(CASES), marks=pytest.mark.slow),
     ],
@@ -242,25 +373,62 @@ def test_changing_lengths_share_a_plan():
     on_ranks(_changing_lengths, 2)
 
 
-def _with_dropout():
+def _losing_sight():
+    plain, model = twins(Reading(decoder(num_hidden_layers=1, **EAGER)), (2,), batch="local")
+    own = slice(4 * torch.distributed.get_rank(), 4 * torch.distributed.get_rank() + 4)
+    unlabelled = padded_batch()
+    unlabelled["labels"][[0, 6], [3, 7]] = -100
+    batches = (right_padded(None), unlabelled, padded_batch(), right_padded(None))
+    assert [bool(step(plain, model, batch, own).widths) for batch in batches] == [True, True, False, False]
+    assert len(model.plans) == 2
+
+
+def test_padding_stays_once_a_query_sees_no_key():
+    on_ranks(_losing_sight, 2)
+
+
+def _in_float8(precision):
+    """Scales are powers of two, so only what underflows may differ from a run that computes the padding."""
+    found = []
+    for packing in (compiler.pack_tokens, lambda trace, _: trace):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(compiler, "pack_tokens", packing)
+            model = compiled(Reading(decoder(intermediate_size=64, num_hidden_layers=1)), precision=precision)
+            (loss := model(**padded_batch())).backward()
+        found.append([loss.detach(), torch.cat([p.grad.full_tensor().flatten() for p in model.parameters()])])
+        code = "".join(graph.code for graph in model.graphs)
+        assert "float8_linear" in code and "autopar.unpack" not in code
+        assert ("widths" in model.plan.decisions) == (len(found) == 1)
+    assert all((ours - padded).norm() < 0.03 * padded.norm() for ours, padded in zip(*found, strict=True))
+
+
+@pytest.mark.parametrize("precision", ["fp8", "fp8-rowwise"])
+def test_in_float8(precision):
+    on_ranks(_in_float8, 2, precision)
+
+
+def _with_dropout(name):
     """Backward draws what forward drew: the gradient predicts the loss after a small step."""
-    model = autopar.compile(
-        Reading(bert("ForMaskedLM", 0.3).double()), autopar.init_mesh(), strategy="ddp", recompute=True
-    )
+    original = t5(dropout_rate=0.3) if name == "T5" else bert("ForMaskedLM", 0.3, attn_implementation=name)
+    model = autopar.compile(Reading(original.double().train()), autopar.init_mesh(), strategy="ddp", recompute=True)
 
     def loss():
         torch.manual_seed(1)
         return model(**padded_batch())
 
-    before = loss()
-    before.backward()
+    def moved(distance):
+        torch.optim.SGD(model.parameters(), abs(distance), maximize=distance > 0).step()
+        return loss().detach()
+
+    loss().backward()
     slope = sum(p.grad.full_tensor().square().sum() for p in model.parameters() if p.grad is not None)
-    torch.optim.SGD(model.parameters(), 1e-7).step()
-    torch.testing.assert_close((before - loss()) / 1e-7, slope, rtol=1e-3, atol=0)
+    torch.testing.assert_close((moved(3e-5) - moved(-6e-5)) / 6e-5, slope, rtol=1e-3, atol=0)
+    assert max(model.plan.decisions["widths"]) < 10
 
 
-def test_dropout_is_packed():
-    on_ranks(_with_dropout, 2)
+@pytest.mark.parametrize("name", ["sdpa", "eager", "T5"])
+def test_dropout_is_packed(name):
+    on_ranks(_with_dropout, 2, name)
 
 
 def _outgrowing():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from autopar.ir.packing import ROW_GROUPS, Packing
+from autopar.ir.packing import ROW_GROUPS, Mark, Packing
 from autopar.job.comm import agreement
 from autopar.runtime.batch.join import Batch
 
@@ -20,7 +21,8 @@ _STEPS_TO_RECORD = 4
 """What rehearsing and recording a call cost, in its own steps."""
 
 Spans: TypeAlias = np.ndarray
-"""Of shape (packings, 2, rows): where the real tokens of each row of the whole batch start, and their number."""
+"""Of shape (packings, 2, rows): where the real tokens of each row of the whole batch start, and their number.
+The start is -1 in a row that lacks the packing's ``sight``."""
 
 
 def spans_of(packings: Sequence[Packing], leaves: Sequence[Tensor], batch: Batch | None) -> Spans:
@@ -31,18 +33,40 @@ def spans_of(packings: Sequence[Packing], leaves: Sequence[Tensor], batch: Batch
     return np.concatenate(agreement.gather(batch.comm, "counting real tokens", own), axis=2)
 
 
+def is_blind(spans: Spans) -> bool:
+    return bool((spans[:, 0] < 0).any())
+
+
 def _own_spans(packing: Packing, leaves: Sequence[Tensor], batch: Batch | None) -> np.ndarray:
-    first = packing.marks[0].leaf
-    rows, length = len(leaves[first]), batch.shapes[first][1] if batch else leaves[first].shape[1]
-    is_real = np.zeros((rows, length), dtype=bool)
-    is_real[:, 0] = packing.keeps_start
-    for leaf, shift, padding in packing.marks:
-        marked = np.full((rows, length), batch is not None and batch.spec.padded.get(leaf, padding) != padding)
+    rows, length = len(leaves[packing.leaf]), (batch.shapes[packing.leaf] if batch else leaves[packing.leaf].shape)[1]
+
+    @functools.cache
+    def values(leaf: int) -> np.ndarray:
+        found = np.full((rows, length), batch.spec.padded.get(leaf, 0) if batch else 0, dtype=np.float64)
         if rows:
-            marked[:, : leaves[leaf].shape[1]] = (leaves[leaf].detach().cpu() != padding).numpy()
-        is_real[:, : max(length - shift, 0)] |= marked[:, shift:]
-    start, stop = is_real.argmax(1), length - is_real[:, ::-1].argmax(1)
-    return np.stack([start, (stop - start) * is_real.any(1)])
+            found[:, : leaves[leaf].shape[1]] = leaves[leaf].detach().cpu().double().numpy()
+        return found
+
+    @functools.cache
+    def marked(mark: Mark) -> np.ndarray:
+        found = np.zeros((rows, length), dtype=bool)
+        found[:, : max(length - mark.shift, 0)] = values(mark.leaf)[:, mark.shift :] != mark.padding
+        return found
+
+    is_real, each = np.any([marked(mark) for mark in packing.kept.marks], 0), np.arange(rows)
+    is_real[:, 0] |= packing.kept.keeps_start
+    for pick, mark in packing.kept.picks:
+        if pick == "last":
+            is_real[:, 0] |= ~marked(mark).any(1)
+        else:
+            is_real[each, (values(mark.leaf).sum(1).astype(np.int64) - 1) % length] = True
+    start = is_real.argmax(1)
+    count = (length - is_real[:, ::-1].argmax(1) - start) * is_real.any(1)
+    sees = np.ones(rows, dtype=bool)
+    for sight, mark in packing.kept.sight:
+        shown = marked(mark)[each, start] if sight == "first" else marked(mark).sum(1)
+        sees &= shown >= (1 if sight == "one" else count if sight == "all" else count > 0)
+    return np.stack([np.where(sees, start, -1), count])
 
 
 def rounded_width(width: int, rows: int, coarseness: int = 1) -> int:

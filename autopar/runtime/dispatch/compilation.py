@@ -17,6 +17,7 @@ from torch import Tensor
 from autopar.base.errors import BackwardError, InfeasibleError, TraceError
 from autopar.ir import tree
 from autopar.ir.identity import forward_digest, graph_digest
+from autopar.ir.packing import sight_of
 from autopar.ir.trace import Trace
 from autopar.ir.tree import Structure
 from autopar.job.comm import agreement
@@ -105,6 +106,7 @@ def sibling(binding: Binding, load: Load, tangents: AbstractSet[int], retained: 
     """The same call, under this load, for a backward that starts from these outputs. A collective call."""
     first, context = binding.compiled, binding.compiled.part.context
     fitting = (c for c in first.siblings.members if c.tangents.keys() == tangents and c.request.retained == retained)
+    fitting = (c for c in fitting if c.request.sight in ((), first.request.sight))
     known = [found.like(binding) for compiled in fitting if (found := compiled.bind(binding.shapes))]
     if found := next((other for other in known if other.bears(load)), None):
         return found
@@ -128,13 +130,26 @@ def sibling(binding: Binding, load: Load, tangents: AbstractSet[int], retained: 
     return known[0]
 
 
-def _sibling(binding: Binding, load: Load, tangents: AbstractSet[int], retained: AbstractSet[int]) -> Binding:
+def keep_padding(binding: Binding) -> None:
+    """Prefer a sibling that suits rows in which a query sees no key, and so reads the padding. A collective call."""
+    first = binding.compiled
+    known = (
+        c for c in first.siblings.members if not (c.request.sight or c.request.retained) and c.bind(binding.shapes)
+    )
+    found = next(known, None) or _sibling(binding, Load(), first.tangents.keys(), frozenset(), is_blind=True).compiled
+    first.siblings.preferred = found
+
+
+def _sibling(
+    binding: Binding, load: Load, tangents: AbstractSet[int], retained: AbstractSet[int], *, is_blind: bool = False
+) -> Binding:
     first, part = binding.compiled, binding.compiled.part
     if part.context.comm.index == 0:
         cause = "earlier calls hold memory" if any(load) else "backward starts from other outputs, or keeps others"
         cause = "the batch has more tokens than fit its plan" if binding.peak_bytes > first.plan.budget else cause
+        cause = "a query sees no key, and reads the padding" if is_blind else cause
         _logger.info("Compiling %s again: %s.", part.name or type(part.module).__name__, cause)
-    like = first.result if first.program.is_random else None
+    like, sight = first.result if first.program.is_random and not is_blind else None, first.request.sight
     request = dataclasses.replace(resized(first, binding.shapes), load=load, tangents=tangents, retained=retained)
     with frames.RUNTIME, first.modes.restored(has_grad=bool(first.differentiable)):
         # A hook may have noted something since, which forward does not depend on. Passes shape forward for its
@@ -148,7 +163,7 @@ def _sibling(binding: Binding, load: Load, tangents: AbstractSet[int], retained:
                 "This backward starts from other outputs than the last one, so forward must be traced again, but "
                 "the model's attributes have changed since it ran. Change them after backward."
             )
-        found = _with_room(dataclasses.replace(request, like=like), binding)
+        found = _with_room(dataclasses.replace(request, like=like, sight=() if is_blind else sight), binding)
     found.compiled.siblings = first.siblings
     first.siblings.members.append(found.compiled)
     found.compiled.publish()
@@ -205,7 +220,8 @@ def _compile(part: ModelPart, request: Request, structure: Structure, shapes: Sh
                 masters.store_as(parameter, comm, chosen[name].storage.normalized(comm.shape), chosen[name].offload)
             masters.settle(parameter, context.number)
     joint = result.trace.joint
-    request = dataclasses.replace(request, widths=tuple(joint.hints[packing.width] for packing in joint.packings))
+    widths = tuple(joint.hints[packing.width] for packing in joint.packings)
+    request = dataclasses.replace(request, widths=widths, sight=sight_of(joint.packings))
     binding = CompiledCall(part, request, structure, result).bind(shapes)
     assert binding is not None, "a trace covers the shapes that it was made for"
     return binding

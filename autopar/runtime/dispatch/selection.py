@@ -17,7 +17,7 @@ from autopar.ir import tree
 from autopar.job.comm import agreement
 from autopar.runtime.batch import distributed
 from autopar.runtime.batch.join import Batch
-from autopar.runtime.batch.packing import spans_of
+from autopar.runtime.batch.packing import is_blind, spans_of
 from autopar.runtime.batch.sameness import DataCheck
 from autopar.runtime.batch.sample import take_sample
 from autopar.runtime.batch.spec import InputRoles, RankInputs
@@ -110,6 +110,9 @@ class Selector:
             load, compiled = Load(choice.held_bytes, choice.accumulates), binding.compiled
             packings = compiled.trace.joint.packings
             spans = spans_of(packings, call.leaves, batch) if packings else None
+            if spans is not None and is_blind(spans):
+                compilation.keep_padding(binding)
+                return self.select(call, batch, is_real=True)
             order = self._balancer.order(call, batch, binding, spans) if batch else ()
             if spans is not None:
                 binding = binding.packed(spans[:, :, order] if order else spans)

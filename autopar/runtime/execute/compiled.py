@@ -85,8 +85,8 @@ class Binding:
         packings, theirs = (each.compiled.trace.joint.packings for each in (self, other))
         if not packings:
             return self
-        if other.slots is None or [p[2:4] for p in packings] != [p[2:4] for p in theirs]:
-            shapes = (self.shapes[packing.marks[0].leaf] for packing in packings)
+        if other.slots is None or [p.kept for p in packings] != [p.kept for p in theirs]:
+            shapes = (self.shapes[packing.leaf] for packing in packings)
             return self.packed(np.array([[[0] * rows, [length] * rows] for rows, length in shapes]))
         own: Any = self.packed(other.slots.spans)
         is_same = self.compiled.program.is_random and set(own.slots.borders) <= set(other.slots.borders)

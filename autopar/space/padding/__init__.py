@@ -28,6 +28,7 @@ from autopar.passes.editor import is_backward
 from autopar.passes.patterns import match
 from autopar.space.factors import Factors
 from autopar.space.nodes import Nodes, Op, Value
+from autopar.space.padding.marks import SOFTMAXES, hiding_flags, keeps_places, scores_of
 from autopar.space.padding.mixing import CONVOLUTIONS, MIXING, Results, looks_back
 from autopar.space.padding.ranges import (
     ANY,
@@ -38,15 +39,11 @@ from autopar.space.padding.ranges import (
     ZERO,
     Range,
     exactly,
-    is_elementwise,
     join,
     name_of,
 )
 from autopar.space.padding.regions import Lengths, Padded, PaddedAxis, Unproven, by_letters, subsets, table
 from autopar.space.rows import keeps_rows_apart
-
-_SOFTMAXES = (aten._softmax.default, aten._safe_softmax.default)
-_BROADCASTS = (aten.view.default, aten.unsqueeze.default, aten.expand.default)
 
 
 @dataclass
@@ -156,21 +153,27 @@ def _with_first_keys(
 
     To show that, the masks are followed again, with the first position for the real part.
     """
-    conditions: dict[tuple[fx.Node, Range | None], Op] = {}
+
+    def hides(argument: Any) -> bool:
+        if not isinstance(argument, fx.Node):
+            return exactly(argument).hides
+        return isinstance(found := regions.of(nodes.values[argument]), Padded) and join(found.regions).hides
+
+    conditions: dict[tuple[fx.Node, bool | None], Op] = {}
     window = math.inf
     for op in nodes.ops:
         if op.node.target is attention and regions.lengths.varies(op.operands[1].meta.shape[2]):
             settings = settings_of(op.node)
-            if settings.mask is not None and settings.mask.meta["value"].dtype != torch.bool:
-                conditions.update(dict.fromkeys(_conditions(settings.mask, nodes, regions), op))
+            if scores := scores_of(op.node):
+                conditions.update(dict.fromkeys(hiding_flags(scores, hides), op))
             elif settings.hidden is not None and not _has_sink(op.node):
                 groups = filter(None, (settings.query_groups, settings.key_groups))
                 conditions.update(dict.fromkeys(((node, None) for node in groups), op))
                 window = min(window, math.inf if settings.low is None else 1 - settings.low)
                 if (settings.pattern.high or 0) < 0 or (settings.low or 0) > 0:
                     return _refusal(op)
-        elif op.node.target in _SOFTMAXES and regions.lengths.varies(op.result.meta.shape[op.template[0][1] :][:1]):
-            conditions.update(dict.fromkeys(_conditions(op.operands[0].node, nodes, regions), op))
+        elif op.node.target in SOFTMAXES and regions.lengths.varies(op.result.meta.shape[op.template[0][1] :][:1]):
+            conditions.update(dict.fromkeys(hiding_flags(op.operands[0].node, hides), op))
     steps = set(ancestors(node for node, _ in conditions))
     flags = [node for node in fills if node in steps]
     first = Regions(Lengths(dict.fromkeys(symbols, 1)))
@@ -178,7 +181,7 @@ def _with_first_keys(
         first.fill(nodes.values[node], ONE, ANY)
     for op in (op for op in nodes.all_ops if op.node in steps):
         first.follow(op)
-        if window < math.inf and op.operands and not _keeps_places(op):
+        if window < math.inf and op.operands and not keeps_places(op.node):
             return _refusal(op)
     for (node, wanted), op in conditions.items():
         found = first.of(nodes.values[node])
@@ -186,7 +189,7 @@ def _with_first_keys(
             return _refusal(op)
         is_query_group = wanted is None and node is settings_of(op.node).query_groups
         others = [axis for axis in found.axes if is_query_group or axis.dim != node.meta["value"].ndim - 1]
-        if join(map(found.where, subsets(others))) != (wanted or ZERO):
+        if join(map(found.where, subsets(others))) != (ONE if wanted else ZERO):
             return _refusal(op)
     return PaddingProof(None, tuple(flags), window)
 
@@ -197,33 +200,3 @@ def _has_sink(call: fx.Node) -> bool:
     share = (aten.unsqueeze.default, (aten.sigmoid.default, (aten.sub.Tensor, (operator.getitem, "call", 1), "_")), -1)
     readers = [user for item in call.users if item.args[1] == 0 for user in item.users if not is_backward(user)]
     return all(match((aten.mul.Tensor, out, share), user) for user in readers)
-
-
-def _keeps_places(op: Op) -> bool:
-    return is_elementwise(op.operator.call) or op.node.target in _BROADCASTS
-
-
-def _conditions(scores: fx.Node, nodes: Nodes, regions: Regions) -> Iterator[tuple[fx.Node, Range]]:
-    """The flags by which scores are hidden, each with the value that leaves a score as it is."""
-
-    def hides(argument: Any) -> bool:
-        found = (
-            regions.of(nodes.values[argument]) if isinstance(argument, fx.Node) else Padded((), (exactly(argument),))
-        )
-        return isinstance(found, Padded) and join(found.regions).hides
-
-    pending, seen = [scores], set()
-    while pending:
-        node = pending.pop()
-        op = nodes.values[node].op
-        if node in seen or op is None or not _keeps_places(op):
-            continue
-        seen.add(node)
-        name, args = name_of(op.operator.call), node.args
-        if name == "where" and any(map(hides, args[1:])):
-            yield args[0], ZERO if hides(args[1]) else ONE  # type: ignore[misc]
-        elif name == "masked_fill" and hides(args[2]):
-            yield args[1], ZERO  # type: ignore[misc]
-        elif name == "mul" and any(map(hides, args)):
-            yield args[hides(args[0])], ZERO  # type: ignore[misc]
-        pending += [x for x in node.all_input_nodes if x.meta["value"].dtype.is_floating_point]

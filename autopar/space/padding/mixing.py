@@ -18,7 +18,7 @@ from autopar.ops.rules.options import Operator
 from autopar.passes.masks import HIDDEN_KEY
 from autopar.space.nodes import Op
 from autopar.space.padding.ranges import ANY, FLAG, NONNEGATIVE, ZERO, Range, at_most, below, exactly, join
-from autopar.space.padding.regions import Lengths, Padded, PaddedAxis, Unproven, by_letters, table
+from autopar.space.padding.regions import Lengths, Padded, PaddedAxis, Unproven, by_letters, require, table
 
 Results = list[Padded | None]
 Follow = Callable[[Operator, Sequence[Padded], Lengths], Results | None]
@@ -48,18 +48,13 @@ def _others(value: Padded, axis: PaddedAxis | None) -> list[PaddedAxis]:
     return [other for other in value.axes if other != axis]
 
 
-def _require(condition: Any) -> None:
-    if not condition:
-        raise Unproven
-
-
 @_follows(*ops("arange arange.start arange.start_step"))
 def _count(operator: Operator, _: Sequence[Padded], lengths: Lengths) -> Results | None:
     call, (size,) = operator.call, result(operator.call).shape
     start, step = argument(call, "start") or 0, argument(call, "step") or 1
     if not lengths.varies(call.args):
         return [Padded(regions=(Range(start) if at_most(0, step) else ANY,))]
-    _require(lengths.is_axis(size) and not lengths.varies(start) and step == 1)
+    require(lengths.is_axis(size) and not lengths.varies(start) and step == 1)
     border = start + lengths.border(axis := PaddedAxis(0, 1, size))
     return [Padded((axis,), (Range(start, border - 1), Range(border)))]
 
@@ -74,10 +69,10 @@ def _slice(operator: Operator, operands: Sequence[Padded], lengths: Lengths) -> 
     if not lengths.varies([before, after, start]):
         return None
     old, new = _lone(x, meta, dim, lengths), PaddedAxis(dim, 1, after)
-    _require(isinstance(start, int) and start >= 0 and argument(call, "step") == 1)
+    require(isinstance(start, int) and start >= 0 and argument(call, "step") == 1)
     if old and not lengths.varies(after):
         return [x.part(old, False)]
-    _require(lengths.is_axis(after) and (old is None or not lengths.varies(before - after)))
+    require(lengths.is_axis(after) and (old is None or not lengths.varies(before - after)))
     # What is cut off a longer row's end is real in a shorter one, whose tail then starts with it.
     is_cut = old is not None and start + after != before
 
@@ -92,7 +87,7 @@ def _select(operator: Operator, operands: Sequence[Padded], lengths: Lengths) ->
     call, (x,) = operator.call, operands
     if (axis := _lone(x, call.operands[0], call.args[1], lengths)) is None:
         return None
-    _require(isinstance(call.args[2], int) and call.args[2] >= 0)
+    require(isinstance(call.args[2], int) and call.args[2] >= 0)
     real = x.part(axis, False)
     return [real._replace(axes=tuple(a._replace(dim=a.dim - (a.dim > axis.dim)) for a in real.axes))]
 
@@ -103,7 +98,7 @@ def _write_one(operator: Operator, operands: Sequence[Padded], lengths: Lengths)
     base = operands[0] if len(operands) > 1 else lengths.uniform(Padded(regions=(ZERO,)), meta.shape)
     if (axis := _lone(base, meta, argument(call, "dim"), lengths)) is None:
         return None
-    _require(isinstance(index := argument(call, "index"), int) and index >= 0)
+    require(isinstance(index := argument(call, "index"), int) and index >= 0)
     new = operands[-1]._replace(axes=tuple(a._replace(dim=a.dim + (a.dim >= axis.dim)) for a in operands[-1].axes))
     return [_written(base, axis, new)]
 
@@ -120,11 +115,11 @@ def _written(base: Padded, axis: PaddedAxis, new: Padded) -> Padded:
 def _spliced(before: Sequence[Padded], x: Padded, old: PaddedAxis, after: Sequence[Padded], size: Size) -> Results:
     """Where a shorter row has what comes ``after``, a padded one has its tail, so these must be equal."""
     new, parts = old._replace(size=size), (*before, *after)
-    _require(all(part.along(old.dim) is None for part in parts))
+    require(all(part.along(old.dim) is None for part in parts))
 
     def bounds(tails: frozenset[PaddedAxis]) -> Range:
         tail = x.where({*tails, old})
-        _require(tails or all(tail.is_constant and part.regions[0] == tail for part in after))
+        require(tails or all(tail.is_constant and part.regions[0] == tail for part in after))
         if new in tails:
             return join((tail, *(part.where(tails) for part in after)))
         return join((x.where(tails), *(part.where(tails) for part in parts), *[tail] * bool(after)))
@@ -153,7 +148,7 @@ def _pad(operator: Operator, operands: Sequence[Padded], lengths: Lengths) -> Re
     axes = [axis for dim in dims if (axis := _lone(x, call.operands[0], dim, lengths))]
     if not axes:
         return None
-    _require(len(dims) == 1 and all(isinstance(amount, int) and amount >= 0 for amount in amounts))
+    require(len(dims) == 1 and all(isinstance(amount, int) and amount >= 0 for amount in amounts))
     fill, (dim,) = [Padded(regions=(exactly(argument(call, "value")),))], dims
     left, right = amounts[-2 - 2 * dim :][:2]
     return _spliced(fill * bool(left), x, axes[0], fill * bool(right), result(call).shape[dim])
@@ -169,11 +164,11 @@ def _write_slice(operator: Operator, operands: Sequence[Padded], lengths: Length
     axis, own = _lone(base, meta, dim, lengths), _lone(x, call.operands[-1], dim, lengths)
     if axis is None and own is None:
         return None
-    _require(isinstance(start, int) and start >= 0 and argument(call, "step") == 1)
+    require(isinstance(start, int) and start >= 0 and argument(call, "step") == 1)
     if own is None:
         return [_written(base, axis, x)]  # type: ignore[arg-type]
     if axis is None:  # The gradient of a table's first entries, to which the tail must add nothing.
-        _require(len(operands) == 1 and x.where([own]) == ZERO)
+        require(len(operands) == 1 and x.where([own]) == ZERO)
         return [table(_others(x, own), lambda tails: join((ZERO, x.where(tails), x.where({*tails, own}))), x.is_filled)]
     rest = table(
         _others(base, axis), lambda tails: join((base.where(tails), base.where({*tails, axis}))), base.is_filled
@@ -188,7 +183,7 @@ def _look_up(operator: Operator, operands: Sequence[Padded], lengths: Lengths) -
     found = {n + 1: axis for n, dim in enumerate(dims) if (axis := _lone(base, call.operands[0], dim, lengths))}
     if not found:
         return None
-    _require(len(found) == 1 and all(meta.dtype != torch.bool for meta in call.operands[1 : 1 + len(dims)]))
+    require(len(found) == 1 and all(meta.dtype != torch.bool for meta in call.operands[1 : 1 + len(dims)]))
     ((position, axis),) = found.items()
     border = lengths.border(axis)
 
@@ -196,12 +191,12 @@ def _look_up(operator: Operator, operands: Sequence[Padded], lengths: Lengths) -
         return at_most(0, index.low) and below(index.high, border)
 
     if len(operands) > 1 + len(dims):
-        _require(is_real(operands[1].regions[0]) and not any(x.axes for x in operands[1:]))
+        require(is_real(operands[1].regions[0]) and not any(x.axes for x in operands[1:]))
         return [_written(base, axis, Padded())]
 
     def bounds(given: Sequence[Range], is_tail: bool) -> Range:
         real, tail, index = given[0], given[-1], given[position]
-        _require(is_tail or is_real(index))
+        require(is_tail or is_real(index))
         return real if is_real(index) else tail if at_most(border, index.low) else join((real, tail))
 
     parts = [base.part(axis, False), *operands[1:], base.part(axis, True)]
@@ -214,8 +209,8 @@ def _in_order(operator: Operator, operands: Sequence[Padded], lengths: Lengths) 
     """The tail takes no element of the source, so the others keep theirs."""
     x, mask, *source = operands
     shapes = [meta.shape for meta in operator.call.operands]
-    _require(len(shapes[0]) == len(shapes[1]) and set(mask.axes) == set(x.axes) and set(mask.regions[1:]) <= {ZERO})
-    _require(not lengths.varies(shapes[2] if source else result(operator.call).shape))
+    require(len(shapes[0]) == len(shapes[1]) and set(mask.axes) == set(x.axes) and set(mask.regions[1:]) <= {ZERO})
+    require(not lengths.varies(shapes[2] if source else result(operator.call).shape))
     return [x._replace(regions=(ANY, *x.regions[1:])) if source else Padded()]
 
 
@@ -233,10 +228,8 @@ def _causal_convolution(operator: Operator, operands: Sequence[Padded], lengths:
     call, is_backward = operator.call, operator.call.target is aten.convolution_backward.default
     if not lengths.varies(call.operands[0].shape[2:]):
         return None
-    _require(operands[0].axes == (_lone(operands[0], call.operands[0], 2, lengths),))
-    _require(
-        not lengths.varies(argument(call, "weight").shape) and not (is_backward and operands[0].regions[1] != ZERO)
-    )
+    require(operands[0].axes == (_lone(operands[0], call.operands[0], 2, lengths),))
+    require(not lengths.varies(argument(call, "weight").shape) and not (is_backward and operands[0].regions[1] != ZERO))
     shaped = (lengths.uniform(Padded(), meta.shape) if meta else None for meta in call.results)
     return [x and table(x.axes, lambda tails: ZERO if tails and is_backward else ANY, True) for x in shaped]
 
@@ -268,7 +261,7 @@ def _first_largest(operator: Operator, operands: Sequence[Padded], lengths: Leng
     (x,), dim = operands, argument(operator.call, "dim")
     if dim is None or (axis := _lone(x, operator.call.operands[0], dim, lengths)) is None:
         return None
-    _require(x.axes == (axis,) and at_most(x.regions[1].high, x.regions[0].low))
+    require(x.axes == (axis,) and at_most(x.regions[1].high, x.regions[0].low))
     return [Padded(regions=(lengths.positions(axis, False),))]
 
 
@@ -295,13 +288,17 @@ def _triangle(operator: Operator, operands: Sequence[Padded], lengths: Lengths) 
 
 @_follows(*ops("_softmax _safe_softmax _softmax_backward_data"))
 def _softmax(operator: Operator, operands: Sequence[Padded], lengths: Lengths) -> Results | None:
+    axis = _lone(operands[-1], operator.call.operands[0], argument(operator.call, "dim"), lengths)
+    return axis and softmax_along(axis, operands)
+
+
+def softmax_along(axis: PaddedAxis, operands: Sequence[Padded]) -> Results:
+    """Or its gradient. Each real query must see a key."""
     x = operands[-1]
-    if (axis := _lone(x, operator.call.operands[0], argument(operator.call, "dim"), lengths)) is None:
-        return None
     if len(operands) == 1:
-        _require(x.where([axis]).hides)
-        return [table(x.axes, lambda tails: ZERO if axis in tails and x.where(tails).hides else FLAG, x.is_filled)]
-    _require(x.where([axis]) == ZERO and set(operands[0].axes) == set(x.axes))
+        require(x.where([axis]).hides)
+        return [table(x.axes, lambda tails: ZERO if tails == {axis} else FLAG, x.is_filled)]
+    require(x.where([axis]) == ZERO and set(operands[0].axes) == set(x.axes))
 
     def bounds(tails: frozenset[PaddedAxis]) -> Range:
         line = join(operands[0].where(each) for each in (tails - {axis}, tails | {axis}))
@@ -317,7 +314,7 @@ def _attention(operator: Operator, operands: Sequence[Padded], lengths: Lengths)
     queries, keys = (_lone(*named[name], 2, lengths) for name in ("query", "key"))
     if queries is None and keys is None:
         return None
-    _require(all(not lengths.varies([*named[x][1].shape[:2], named[x][1].shape[3]]) for x in ("query", "key", "value")))
+    require(all(not lengths.varies([*named[x][1].shape[:2], named[x][1].shape[3]]) for x in ("query", "key", "value")))
     settings = AttentionSettings(*call.args[TENSORS[call.target] :])
     if keys is not None:
         high = math.inf if settings.pattern.high is None else settings.pattern.high
@@ -327,9 +324,9 @@ def _attention(operator: Operator, operands: Sequence[Padded], lengths: Lengths)
         if settings.mask is not None and (axis := _lone(*named["mask"], -1, lengths)):
             tail = named["mask"][0].where([axis])
             is_hidden = tail == ZERO if settings.mask.dtype == torch.bool else tail.hides
-        _require(is_hidden)
+        require(is_hidden)
     is_backward = call.target is attention_backward
-    _require(not is_backward or set(operands[0].regions[1:]) <= {ZERO})
+    require(not is_backward or set(operands[0].regions[1:]) <= {ZERO})
     shaped = (lengths.uniform(Padded(), meta.shape) if meta else None for meta in call.results)
     return [x and table(x.axes, lambda tails: ZERO if tails and is_backward else ANY, True) for x in shaped]
 
@@ -342,9 +339,9 @@ def _scan(operator: Operator, operands: Sequence[Padded], lengths: Lengths) -> R
     call, names = operator.call, operand_names(operator.call)
     if (axis := _lone(operands[0], call.operands[0], 1, lengths)) is None:
         return None
-    _require(all(set(x.axes) <= {axis} for x in operands) and "state_grad" not in names)
+    require(all(set(x.axes) <= {axis} for x in operands) and "state_grad" not in names)
     is_backward = names[0] == "grad"
-    _require(not is_backward or operands[0].regions[1] == ZERO)
+    require(not is_backward or operands[0].regions[1] == ZERO)
     shaped = (lengths.uniform(Padded(), meta.shape) if meta else None for meta in call.results)
     found = [x and table(x.axes, lambda tails: ZERO if tails and is_backward else ANY, True) for x in shaped]
     return found if is_backward else [found[0], None]

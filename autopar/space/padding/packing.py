@@ -15,38 +15,39 @@ from autopar.ir.graph import Joint, Source, TensorMeta
 from autopar.ir.layout.sizes import Shape, Size, divide, evaluate, product
 from autopar.ir.packing import ROW_GROUPS, Packing
 from autopar.ir.trace import Trace
-from autopar.ops.kernels.attention import TENSORS
+from autopar.ops.kernels.attention import TENSORS, attention_backward
+from autopar.ops.kernels.attention.backends import AS_WRITTEN, is_as_written
 from autopar.ops.kernels.packing import pack, unpack
 from autopar.ops.kernels.scans import SCANS
 from autopar.ops.rules.letters import aten, parameters
 from autopar.passes.attention import settings_of
 from autopar.passes.editor import InsertionPoint, value
 from autopar.space.nodes import Op, Value, replace
+from autopar.space.padding.marks import Marks
 from autopar.space.padding.regions import SHAPES, PaddedAxis
-from autopar.space.padding.tokens import PackableCall, TokenFlow, Tokens, find_marks
+from autopar.space.padding.tokens import PackableCall, TokenFlow, Tokens
 
 _SLOT_INPUTS = ("shift", "position", "groups")
 
 
 def pack_tokens(trace: Trace, widths: Sequence[int] = ()) -> Trace:
-    """The trace itself, unless some attention can be packed. ``widths`` are planned for; by default, full rows."""
-    if not find_marks(trace.joint, trace.inputs):
+    """The trace itself, unless some attention does without padding. ``widths`` are planned for, or else full rows."""
+    if not Marks(trace.joint, trace.inputs).found:
         return trace
     packed = _copy(trace)
-    marks = find_marks(packed.joint, packed.inputs)
-    flow = TokenFlow(packed.joint, marks)
-    if not any(op.node.target in TENSORS for op in flow.packed):
+    flow = TokenFlow(packed.joint, Marks(packed.joint, packed.inputs))
+    if not flow.is_of_use:
         return trace
+    kept = {length: flow.kept(length) for length in flow.lengths}
     packer, joint = _Packer(flow), packed.joint
     packer.rewrite()
     remove_dead(joint)
     restore_contract(joint)
     for number, (length, slots) in enumerate(packer.slots.items()):
         width = value(slots[0]).shape[1]
-        own = tuple(mark for node, mark in marks.items() if packer.lengths[node] == length)
         draws = (n.meta["random"] for op in flow.packed if "random" in (n := op.node).meta)
         names = tuple(node.name for node in slots)
-        joint.packings.append(Packing(length, width, own, length in flow.kept_starts, names, frozenset(draws)))
+        joint.packings.append(Packing(length, width, kept[length], names, frozenset(draws)))
         joint.hints[width] = widths[number] if number < len(widths) else evaluate(length, joint.hints)
     state = {node: get for node, get in packed.state.items() if node in joint.sources}
     return dataclasses.replace(packed, state=state, padded=trace)
@@ -81,7 +82,6 @@ class _Packer:
     def __init__(self, flow: TokenFlow) -> None:
         self._flow, self._joint = flow, flow.nodes.joint
         self.slots: dict[Size, list[fx.Node]] = {}
-        self.lengths = {node: each.meta.shape[1] for node, each in flow.nodes.values.items() if each.meta.ndim > 1}
         self._made: dict[Any, fx.Node] = {}
         self._first_call = flow.nodes.all_ops[0].node
         self._places = {each: self._after(node) for node, each in flow.nodes.values.items()}
@@ -92,7 +92,7 @@ class _Packer:
             if op in flow.packed:
                 self._pack_call(op, flow.packed[op])
             elif any(map(self._is_packed, op.operands)):
-                _set_operands(op.node, [self._padded(each) for each in op.operands])
+                _set_operands(op.node, [self._padded(each, op) for each in op.operands])
         joint.outputs[:] = [self._padded(flow.nodes.values[node]) for node in joint.outputs]
         for table in (joint.gradients, joint.updates):
             table.update({key: self._padded(flow.nodes.values[node]) for key, node in table.items()})
@@ -158,7 +158,8 @@ class _Packer:
         query, key = (each.meta.shape[2] for each in op.operands[TENSORS[node.target] > 3 :][:2])
         given: Any = op.operands[TENSORS[node.target] :] or [None, None]
         groups = self._groups(given[0], query, ROW_GROUPS - 2), self._groups(given[1], key, ROW_GROUPS - 1)
-        joined = settings._replace(query_groups=groups[0], key_groups=groups[1], joins_rows=True)
+        joined = settings._replace(query_groups=groups[0], key_groups=groups[1], hidden=None, joins_rows=True)
+        joined = joined._replace(kernels=joined.kernels & ~AS_WRITTEN) if is_as_written(joined.kernels) else joined
         node.args = (*node.args[: TENSORS[node.target]], *joined)
 
     def _join_scan(self, op: Op) -> None:
@@ -212,11 +213,16 @@ class _Packer:
                 self._made[key] = self._moved(place, place.view(each.node, shape), tokens, pack, fill)
         return self._made[key]
 
-    def _padded(self, each: Value) -> fx.Node:
-        if self._is_packed(each) and each not in self._made:
-            tokens, fill = self._flow.tokens[each], _number(self._flow.dead(each).low, each.meta.dtype)
-            self._made[each] = self._moved(self._places[each], each.node, tokens, unpack, fill)
-        return self._made.get(each, each.node)
+    def _padded(self, each: Value, reader: Op | None = None) -> fx.Node:
+        """Attention's backward unpacks for itself, so that what is saved stays packed."""
+        if not self._is_packed(each):
+            return each.node
+        own = reader if reader and reader.node.target is attention_backward else None
+        if (key := (each, own)) not in self._made:
+            place = InsertionPoint(own.node) if own else self._places[each]
+            fill = _number(self._flow.dead(each).sample, each.meta.dtype)
+            self._made[key] = self._moved(place, each.node, self._flow.tokens[each], unpack, fill)
+        return self._made[key]
 
     def _moved(self, place: InsertionPoint, node: fx.Node, tokens: Tokens, target: Any, fill: Any) -> fx.Node:
         """Pack or unpack a tensor that has its rows and positions anywhere."""

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import sympy
 import torch
+from torch import fx
 
 from autopar.ir.graph import TensorMeta
 from autopar.ops.rules.letters import argument, operand_names
@@ -40,6 +41,12 @@ class Range(NamedTuple):
     def hides(self) -> bool:
         return at_most(self.high, HIDES)
 
+    @property
+    def sample(self) -> Any:
+        """A number within it, and a harmless one."""
+        inside = (n for n in (0, 1) if at_most(self.low, n) and at_most(n, self.high))
+        return next(inside, self.high if self.high < 0 else self.low)
+
 
 ANY, ZERO, ONE, FLAG = Range(), Range(0, 0), Range(1, 1), Range(0, 1)
 NONNEGATIVE, POSITIVE = Range(0), Range(math.ulp(0.0))
@@ -66,11 +73,11 @@ def join(ranges: Iterable[Range]) -> Range:
     return reduce(both, ranges)
 
 
-def name_of(call: Call) -> str:
+def name_of(call: Any) -> str:
     return call.target.overloadpacket.__name__.strip("_").removeprefix("bitwise_").removeprefix("logical_")
 
 
-def is_elementwise(call: Call) -> bool:
+def is_elementwise(call: Call | fx.Node) -> bool:
     return is_pointwise(call.target) or call.target in UNTAGGED
 
 

@@ -31,6 +31,11 @@ class Unproven(Exception):
     """A call may read the padding."""
 
 
+def require(condition: Any) -> None:
+    if not condition:
+        raise Unproven
+
+
 class PaddedAxis(NamedTuple):
     """A length plus a constant, as a factor of a dimension."""
 
