@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 
@@ -61,7 +61,19 @@ class Shipment:
         return self.parameter.name
 
 
-Purpose: TypeAlias = Literal["compute", "recompute", "convert", "exchange", "gather", "reduce", "wait"]
+Purpose: TypeAlias = Literal["compute", "recompute", "convert", "exchange", "gather", "reduce", "store", "load", "wait"]
+STARTS = ("gather", "reduce", "store", "load")
+"""Each has one wait. The last two move a saved activation to the host and back."""
+
+
+class Invocation(NamedTuple):
+    """One run of an operator, which all of its instructions share."""
+
+    role: Purpose
+    inputs: Sequence[Register]
+    results: Sequence[Register | None]
+    salt: int | None
+    """Of its random numbers."""
 
 
 @dataclass(eq=False, slots=True)
@@ -81,13 +93,16 @@ class Instruction:
     option: Option | None = None
     step: Step | None = None
     output: str | None = None
-    """The output of the model that it delivers."""
+    """The output of the model that it delivers; of a store or a load, the block that it starts in."""
     shipments: Sequence[Shipment] = ()
     work: Work | None = None
     """Set on the parts that an algorithm adds to the operator's own call."""
     is_in_place: bool = False
     holds: Sequence[Register] = ()
     """Memory that it keeps alive without reading it."""
+    invocation: Invocation | None = None
+    tile: Option | None = None
+    """The option with one more axis, where it computes only a tile of the positions."""
 
 
 @dataclass(eq=False)

@@ -62,6 +62,8 @@ def _site(instruction: Instruction) -> Site:
     step, work, shipments = instruction.step, instruction.work, instruction.shipments
     if instruction.role == "wait":
         return Site("wait")
+    if instruction.role in ("store", "load"):
+        return Site("gather" if instruction.role == "load" else "reduce", 0, (str(instruction.output),))
     if any(each.policy.offload or any(s.kind not in LOCAL_KINDS for s in each.steps) for each in shipments):
         return Site("gather" if instruction.role == "gather" else "reduce", 0, tuple(each.name for each in shipments))
     if (step and step.kind not in LOCAL_KINDS) or (work and work.traffic):

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from autopar.codegen.code import Instruction, Purpose, Register, Segment, Shipment
+from autopar.codegen.code import Instruction, Invocation, Purpose, Register, Segment, Shipment
 from autopar.ir.graph import TensorMeta
 from autopar.ir.layout.convert import Converter, Cut, Step, localize
 from autopar.ir.layout.spec import Coordinate, ShardingSpec
@@ -25,6 +25,7 @@ from autopar.ops.rules.rank import expand
 from autopar.space.nodes import Op, Read, Slot, Value, replace
 from autopar.space.recompute import is_dropped
 from autopar.space.space import Decisions, Policy, Space
+from autopar.space.tiles import TILES
 
 
 class Target:
@@ -33,19 +34,26 @@ class Target:
     def __init__(self, space: Space, coordinate: Coordinate, device: torch.device, reduce_dtype: torch.dtype | None):
         self.space, self.coordinate, self.device, self.reduce_dtype = space, coordinate, device, reduce_dtype
         self.hints = {**space.hints, MICROBATCH: 0} if MICROBATCH in coordinate else space.hints
+        self.mesh = (*space.mesh, TILES)[: len(coordinate)]
         self._calls: dict[Option, Any] = {}
         self._shapes: dict[tuple, Any] = {}
+        self._tiles: dict[int, Target] = {}
+
+    def for_tile(self, index: int) -> Target:
+        if index not in self._tiles:
+            self._tiles[index] = Target(self.space, (*self.coordinate, index), self.device, self.reduce_dtype)
+        return self._tiles[index]
 
     def expansion(self, op: Op, option: Option) -> Expansion:
         if option not in self._calls:
-            view = op.operator.view(option, self.space.mesh, self.coordinate, *op.template)
+            view = op.operator.view(option, self.mesh, self.coordinate, *op.template)
             self._calls[option] = expand(view, self.device)
         return self._calls[option]
 
     def register(self, meta: TensorMeta, spec: ShardingSpec, dtype: torch.dtype | None = None) -> Register:
         key = (meta.shape, spec)
         if key not in self._shapes:
-            self._shapes[key] = spec.local_shape(meta.shape, self.space.mesh, self.coordinate)
+            self._shapes[key] = spec.local_shape(meta.shape, self.mesh, self.coordinate)
         return Register(self._shapes[key], dtype or meta.dtype)
 
     def wire_dtype(self, parameter: Value) -> torch.dtype:
@@ -73,6 +81,38 @@ def _own_operands(
     return replace(args, (Slot, Made), slot), list(read)
 
 
+def invoke(
+    target: Target, op: Op, option: Option, inputs: list[Register], role: Purpose, block: int, salt: int | None
+) -> tuple[list[Instruction], list[Register | None]]:
+    """The instructions of one operator, and its results."""
+    expansion, made, results = target.expansion(op, option), list[Register | None](), list[Register | None]()
+    instructions, invocation = [], Invocation(role, inputs, results, salt)
+    for number, part in enumerate(expansion.parts):
+        function, args, operands = part.function, part.args, inputs
+        if part.work is not None:
+            args, operands = _own_operands(args, inputs, made)
+        if salt is not None and callable(function):
+            loop = target.space.loop
+            seed = Given.SEED if loop.rows is None or op in loop.pieces else Given.SHARED_SEED
+            function, args = seeded, (seed, salt * len(expansion.parts) + number, target.device, function, *args)
+        outputs = [Register(meta.shape, meta.dtype) if meta else None for meta in part.results]
+        if op.operator.is_view:
+            is_dense = inputs[0].is_dense and op.operator.keeps_elements
+            for register in filter(None, outputs):
+                register.view_of, register.is_dense = inputs[0].owner, is_dense
+        is_sequence = part.returns_sequence if part.work else not isinstance(op.node.meta["value"], TensorMeta)
+        purpose = "exchange" if part.work and part.work.traffic and not part.work.flops else role
+        instructions.append(
+            Instruction(
+                purpose, function, args, operands, outputs, block, part.kwargs, is_sequence, op, option,
+                work=part.work, invocation=invocation,
+            )
+        )  # fmt: skip
+        made += outputs
+    results += (made[result.number] if result else None for result in expansion.results)
+    return instructions, results
+
+
 class Lowering:
     """Notes the layouts in which each value is at hand. Subclasses say which operators run, and what leaves."""
 
@@ -85,6 +125,9 @@ class Lowering:
         self._views: dict[tuple, Register] = {}
         self._block = 0
         self._serving: Op | str | None = None
+        self._on_host = {v for n in decisions.offloaded for v in self._space.saving(n, decisions.levels[n]).movable}
+        self.loaded: dict[Register, Register] = {}
+        """For each of forward's registers that waits on the host, the one that backward reads."""
 
     def _policy(self, parameter: Value) -> Policy:
         return self._decisions.policies[parameter.name]
@@ -105,31 +148,10 @@ class Lowering:
         return self._read(read, spec)
 
     def _call(self, op: Op, option: Option, inputs: list[Register], role: Purpose) -> list[Register | None]:
-        expansion, made = self._target.expansion(op, option), list[Register | None]()
-        for number, part in enumerate(expansion.parts):
-            function, args, operands = part.function, part.args, inputs
-            if part.work is not None:
-                args, operands = _own_operands(args, inputs, made)
-            if "random" in op.node.meta and callable(function):
-                salt = self._salt(op, option) * len(expansion.parts) + number
-                loop = self._space.loop
-                seed = Given.SEED if loop.rows is None or op in loop.pieces else Given.SHARED_SEED
-                function, args = seeded, (seed, salt, self._target.device, function, *args)
-            outputs = [Register(meta.shape, meta.dtype) if meta else None for meta in part.results]
-            if op.operator.is_view:
-                is_dense = inputs[0].is_dense and op.operator.keeps_elements
-                for register in filter(None, outputs):
-                    register.view_of, register.is_dense = inputs[0].owner, is_dense
-            is_sequence = part.returns_sequence if part.work else not isinstance(op.node.meta["value"], TensorMeta)
-            purpose = "exchange" if part.work and part.work.traffic and not part.work.flops else role
-            self._segment.instructions.append(
-                Instruction(
-                    purpose, function, args, operands, outputs, self._block, part.kwargs, is_sequence, op, option,
-                    work=part.work,
-                )
-            )  # fmt: skip
-            made += outputs
-        return [made[result.number] if result else None for result in expansion.results]
+        salt = self._salt(op, option) if "random" in op.node.meta else None
+        instructions, results = invoke(self._target, op, option, inputs, role, self._block, salt)
+        self._segment.instructions += instructions
+        return results
 
     def _salt(self, op: Op, option: Option) -> int:
         """Equal on replicas and different on shards."""
@@ -211,6 +233,9 @@ class Lowering:
             # Indices are small, so every copy of them is worth keeping.
             keeps_all = spec not in copies or not (value.meta.dtype.is_floating_point or value.meta.dtype == torch.bool)
             self._copies[value] = dict(copies) if keeps_all else {spec: copies[spec]}
+            for held, saved in self._copies[value].items() if value in self._on_host else ():
+                arriving = Register(saved.shape, saved.dtype)
+                self._copies[value][held] = self.loaded[saved] = Register(saved.shape, saved.dtype, view_of=arriving)
         elif value.is_parameter:
             self._copies[value] = {spec: self._gather(value, spec)}
         else:

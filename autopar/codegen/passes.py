@@ -14,11 +14,13 @@ from autopar.codegen.code import CallCode, Code
 from autopar.codegen.emit import Emitter
 from autopar.codegen.lower import Target
 from autopar.codegen.narrow import narrow_gathers
+from autopar.codegen.offload import offload_activations
 from autopar.codegen.outline import outline
 from autopar.codegen.overlap import overlap_dispatch
 from autopar.codegen.packed import depends, padded_sizes, row_cuts
 from autopar.codegen.replay import replay_when_repeated
 from autopar.codegen.reuse import reuse_memory
+from autopar.codegen.tiles import run_in_tiles
 from autopar.codegen.verify import traffic_digest, verify
 from autopar.codegen.widen import widen_gradients
 from autopar.codegen.wiring import wire
@@ -35,6 +37,10 @@ def make_code(target: Target, decisions: Decisions, backend: str, stage: int | N
     for chunk in (chunk for chunk in range(decisions.chunks.count) if stage in (None, chunk % staging.stages)):
         lowering = ChunkLowering(target, decisions, chunk)
         forward, backward = lowering.forward(), lowering.backward()
+        if lowering.loaded:
+            offload_activations(target, forward, backward, lowering.loaded, decisions.bucketing.prefetch)
+        if decisions.tiled:
+            run_in_tiles(target, decisions.tiled, (forward, backward))
         for segment in (forward, backward):
             overlap_dispatch(segment.instructions, target.device)
         narrow_gathers(target, forward, backward)
@@ -81,7 +87,7 @@ def generate(target: Target, decisions: Decisions, options: Options, stage: int)
         parameters = frozenset(s.parameter.node.name for i in each.instructions() for s in i.shipments)
         for segment in each.segments:
             segments.setdefault((segment.kind, chunk), []).append(graph := emitter.emit(segment))
-            if options.cuda_graphs and has_graphs(device) and each is not code.once:
+            if options.cuda_graphs and has_graphs(device) and each is not code.once and not decisions.offloaded:
                 replay_when_repeated(graph, device, parameters, padded_keys if is_packed else None)
     padded_keys.update(key for size, key in sizes.items() if depends(size, padded))
     groups = [segment.gradients for each in code.codes for segment in each.segments if segment.gradients]

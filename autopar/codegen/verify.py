@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from autopar.base.errors import PlanError
-from autopar.codegen.code import Code, Instruction, Register
+from autopar.codegen.code import STARTS, Code, Instruction, Register
 from autopar.ir.identity import digest
 from autopar.ir.layout.convert import LOCAL_KINDS
 
@@ -28,7 +28,7 @@ def verify(code: Code) -> None:
                 if instruction.inputs[0] not in under_way:
                     raise _fault(instruction, "waits for a transfer that is not under way")
                 under_way.remove(instruction.inputs[0])
-            elif instruction.shipments:
+            elif instruction.role in STARTS:
                 under_way.add(instruction.outputs[0])
             if instruction.is_in_place:
                 overwritten.update({register.owner: position for register in instruction.outputs if register})

@@ -61,6 +61,7 @@ def combined_plan(
         memory_parts=memory,
         peak_at="the end of forward",
         host_memory=sum(plan.host_memory for plan in plans),
+        host_activations=sum(plan.host_activations for plan in plans),
         memory_curve=(),
         timeline=(),
         output_times={},

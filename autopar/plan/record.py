@@ -56,11 +56,15 @@ class BlockPlan:
 
     name: str
     family: int
-    recompute: Annotated[str, Field(pattern="^(none|cheap|all)$")]
-    """``"none"``, ``"cheap"`` (all but matrix products and attention) or ``"all"``."""
+    recompute: Annotated[str, Field(pattern="^(none|cheap|layers|all)$")]
+    """``"none"``, ``"cheap"`` (all but products and attention), ``"layers"`` (all but attention) or ``"all"``."""
     compute_time: float
     saved_bytes: int
     stage: int = 0
+    offload: bool = False
+    """What it saves waits on the host."""
+    is_tiled: bool = False
+    """Its layers run in tiles of positions."""
 
 
 @dataclass(frozen=True)
@@ -196,6 +200,8 @@ class PlanRecord:
     """(step time, peak memory) of each manual strategy, where they were compared; ``None`` if it does not fit."""
     measured_step_time: NotNegative | None = None
     """``None`` unless the plan was timed on a real mesh."""
+    host_activations: Whole = 0
+    """The part of ``host_memory`` that is saved activations."""
 
     @property
     def layout_mesh(self) -> MeshShape:
@@ -220,8 +226,8 @@ class PlanRecord:
         moments = self.settings.get("optimizer_states", 2) * (1 if self.settings.get("master_weights", True) else 2)
         fullest = max(held, key=lambda own: own[False] + own[True] * (1 + sums + moments))
         gradients, weights = sums * fullest[True], fullest[False]
-        state = max(self.host_memory - gradients - weights, 0)
-        return {"state": state, "gradients": gradients, "weights": weights, "activations": 0}
+        state = max(self.host_memory - gradients - weights - self.host_activations, 0)
+        return {"state": state, "gradients": gradients, "weights": weights, "activations": self.host_activations}
 
     @property
     def tokens_per_s(self) -> float | None:

@@ -120,6 +120,7 @@ class BudgetSearch:
         if key not in self._simulated:
             simulator = Simulator(model.pricing, model.target, model.decisions(units, bucketing), model.options)
             self._simulated = {key: (simulator, simulator.memory(model.space.hints, self._reserved))}
+            self.host.correct(units, self._simulated[key][1])
         return Candidate(units, *self._simulated[key], objective, bound)
 
     def _fits(self, candidate: Candidate) -> bool:
@@ -138,6 +139,7 @@ class BudgetSearch:
             allowed[kind.side.choice] = thrift == [least[policy.storage] for policy in kind.policies]
         for family in self.model.families:
             allowed[family.side.choice] = family.side.entries == 0
+            allowed[family.tile_side.choice] = family.tile_side.entries == 0
         return allowed
 
     def _squeeze(self, roomy: Candidate) -> Candidate:
@@ -204,7 +206,10 @@ class BudgetSearch:
             if found and not len(units):
                 break
             if not len(units):  # No choice keeps within the host's budget. This one comes nearest.
-                problem = self._problem(self._allowed, {"penalty": 1e-6}, [list(self.host.limits)])
+                allowed = list(self._allowed)
+                for family in self.model.families:
+                    allowed[family.side.choice] = np.array([not level.offload for level in family.levels])
+                problem = self._problem(allowed, {"penalty": 1e-6}, [list(self.host.limits)])
                 return self._judge(autopar_solver.solve(problem, time_limit=limit_s, gap=GAP).units, LEAN, 0.0, 0.0)
             found.append(self._judge(units, LEAN, self._time_us(self.model.builder.totals(units)), 0.0))
             errors = self._errors(found[-1])

@@ -19,8 +19,9 @@ from autopar.planner.manual import manual_strategy
 from autopar.space.blocks import Block
 from autopar.space.groups import Port
 from autopar.space.nodes import Value
-from autopar.space.recompute import LEVELS, elements
+from autopar.space.recompute import LAYERS, LEVELS, Level, elements
 from autopar.space.space import Policy, Space, storages
+from autopar.space.tiles import has_long_rows
 
 Storage = Mapping[str, tuple[ShardingSpec, bool]]
 """The master layouts, and whether they are offloaded, that an earlier compilation fixed."""
@@ -61,10 +62,15 @@ class Constraints:
     """The options that are left open to the solver."""
 
     def __init__(
-        self, space: Space, options: Options, pins: Mapping[str, ShardingSpec], storage: Storage, can_offload: bool
+        self, space: Space, options: Options, pins: Mapping[str, ShardingSpec], storage: Storage, device_type: str
     ) -> None:
         self._space, self._options, self._pins, self._storage = space, options, pins, storage
         self._strategy = manual_strategy(options.strategy, space.grid)
+        can_offload = device_type != "cpu" or bool(options.offload)
+        self._is_trial = device_type == "cpu" and can_offload
+        """Offload gains nothing on a CPU, so whoever asks for it wants to see it run: the host's levels come first."""
+        self.is_tiled: dict[int, bool] = {}
+        """The blocks that must run as they did before."""
         self._offloads = (
             (False,) if not can_offload else (False, True) if options.offload is None else (options.offload,)
         )
@@ -94,14 +100,36 @@ class Constraints:
             for keep in self._strategy.preferences(leader, sorted(self._axes)):
                 self.restrict(leader.group, keep)
 
-    def levels(self, block: Block) -> tuple[str, ...]:
+    def levels(self, block: Block) -> tuple[Level, ...]:
+        """From the roomiest to the thriftiest. Only the thriftiest save little enough for the link to the host."""
+        names = self._recomputations(block)
+        if self._is_trial and block.backward:
+            return tuple(Level(name, offload) for offload in (True, False) for name in names)
+        may_offload = True in self._offloads and block.backward and not self._options.cuda_graphs
+        thriftiest = [name for name in names if name in (LAYERS, names[-1]) and may_offload]
+        return (*map(Level, names), *(Level(name, offload=True) for name in thriftiest))
+
+    def tilings(self, number: int) -> tuple[bool, ...]:
+        """Tiles help where the block saves little, or nothing."""
+        if number in self.is_tiled:
+            return (self.is_tiled[number],)
+        block = self._space.blocks[number]
+        saves_little = not block.backward or self._recomputations(block)[-1] == LEVELS[-1]
+        return (False, True) if saves_little and self._has_long_rows(block) else (False,)
+
+    def _has_long_rows(self, block: Block) -> bool:
+        return has_long_rows(self._space.factors, block, self._space.hints)
+
+    def _recomputations(self, block: Block) -> tuple[str, ...]:
         recompute = self._options.recompute
         if recompute is False or not block.backward:
             return LEVELS[:1]
         if recompute == "selective":
             return LEVELS[-1:] if block.is_checkpointed else LEVELS[1:2]
         is_head = block is self._space.blocks[-1] and block.depth is None and len(self._space.blocks) > 1
-        return LEVELS[-1:] if block.is_checkpointed or (recompute and not is_head) else LEVELS
+        if block.is_checkpointed or (recompute and not is_head):
+            return LEVELS[-1:]
+        return (*LEVELS[:-1], LAYERS, LEVELS[-1]) if self._has_long_rows(block) else LEVELS
 
     def policies(self, parameter: Value, is_read_in_backward: bool) -> tuple[Policy, ...]:
         is_released = None if self._released is None else parameter in self._released

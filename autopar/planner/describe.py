@@ -60,6 +60,7 @@ def describe(search: BudgetSearch, candidate: Candidate, **known: Any) -> Plan:
         memory_parts=memory.parts,
         peak_at=memory.place,
         host_memory=memory.host_bytes,
+        host_activations=memory.host_activations,
         output_times={name: time_s for name, time_s in accounts.output_times.items() if name not in buffers},
         stages=grid.stages,
         microbatches=grid.microbatches,
@@ -92,7 +93,8 @@ def _blocks(model: Formulation, candidate: Candidate) -> Iterator[BlockPlan]:
         saved = space.saving(typical[number], level).saved
         saved_bytes = sum(model.pricing.size_bytes(value.meta, decisions.spec(space.held(value))) for value in saved)
         stage = model.chunks.staging.stage_of(number)
-        yield BlockPlan(block.name, block.family, level, times_s[number], saved_bytes, stage)
+        flags = (number in decisions.offloaded, number in decisions.tiled)
+        yield BlockPlan(block.name, block.family, level, times_s[number], saved_bytes, stage, *flags)
 
 
 def zero_stage(policy: Policy, in_use: ShardingSpec) -> int:

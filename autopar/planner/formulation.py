@@ -12,7 +12,7 @@ maximum. ``peaks`` and ``host`` add the memory rows.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,12 +33,14 @@ from autopar.planner.state import state_bytes
 from autopar.space.chunks import Chunks
 from autopar.space.groups import Port
 from autopar.space.nodes import Op, Value
+from autopar.space.recompute import Level
 from autopar.space.space import Bucketing, Decisions, Policy
+from autopar.space.tiles import TILES, positions
 
 US = 1e6
 BANDS = 4
 PHASES = ("forward", "backward")
-BESIDE = (("compute forward", "hidden forward", "host update"), ("compute backward", "hidden backward"))
+BESIDE = (("compute forward", "hidden forward", "host update", "stores"), ("compute backward", "hidden backward"))
 """Each phase's times that run at once."""
 ON_DEVICE = dict.fromkeys(("blocking", "optimizer", "penalty", "compute forward", "compute backward"), 1.0)
 """The weights of an objective in which all traffic hides as far as the hardware lets it."""
@@ -82,12 +84,14 @@ class ParameterClass:
 
 @dataclass
 class Family:
-    """Equal blocks. The solver picks how many of them get each level of recomputation."""
+    """Equal blocks. The solver picks how many of them get each level of recomputation, and whether all run in tiles."""
 
     blocks: list[int]
-    levels: tuple[str, ...]
+    levels: tuple[Level, ...]
     side: Side
     stage: int
+    tilings: tuple[bool, ...]
+    tile_side: Side
 
     @property
     def typical(self) -> int:
@@ -123,6 +127,8 @@ class Formulation:
             self._add_parameter(kind)
         for family in self.families:
             self._add_recompute(family)
+            self._add_offload(family)
+            self._add_tiles(family)
 
     def side(self, port: Port) -> tuple[Side, list[ShardingSpec]]:
         """The port's distinct layouts, and the choice that picks among them."""
@@ -146,7 +152,7 @@ class Formulation:
     def decisions(self, units: Sequence[np.ndarray], bucketing: Bucketing) -> Decisions:
         """The earliest blocks and parameters get the thriftiest choices, since they hold their memory longest."""
         picks = [int(np.argmax(units[side.choice])) for side in self.groups]
-        policies, levels = {}, [""] * len(self.space.blocks)
+        policies, levels = {}, [Level("")] * len(self.space.blocks)
         for kind in self.kinds:
             handed = np.repeat(kind.side.entries, np.rint(units[kind.side.choice]).astype(int))
             policies.update({p.name: kind.policies[i] for p, i in zip(kind.parameters, handed, strict=True)})
@@ -154,19 +160,35 @@ class Formulation:
             handed = np.repeat(family.side.entries, np.rint(units[family.side.choice]).astype(int))
             for block, index in zip(family.blocks, handed[::-1], strict=True):
                 levels[block] = family.levels[index]
-        return Decisions(picks, policies, levels, bucketing, self.chunks)
+        offloaded = frozenset(block for block, level in enumerate(levels) if level.offload)
+        tiled = frozenset(b for f in self.families if f.tilings[np.argmax(units[f.tile_side.choice])] for b in f.blocks)
+        return Decisions(
+            picks, policies, [level.recompute for level in levels], bucketing, self.chunks, offloaded, tiled
+        )
+
+    def movable_bytes(self, family: Family) -> Iterator[tuple[Side, np.ndarray]]:
+        """Each tensor that a block may send to the host, by the block's level and the tensor's layout."""
+        for row, level in enumerate(family.levels):
+            for value in self.space.saving(family.typical, level.recompute).movable if level.offload else ():
+                side, specs = self.side(self.space.held(value))
+                table = np.zeros((len(family.levels), len(specs)), dtype=np.int64)
+                table[row] = [self.pricing.size_bytes(value.meta, spec) for spec in specs]
+                yield side, table
 
     def _find_families(self) -> list[Family]:
         members = defaultdict(list)
         for number, block in enumerate(self.space.blocks):
             stage = self.chunks.staging.stage_of(number)
-            members[block.family, self.constraints.levels(block), stage].append(number)
-        families, choices = [], dict[Any, Side]()
-        for (family, levels, stage), blocks in members.items():
-            key = (family, levels, self.band(stage), len(blocks))
+            members[block.family, self.constraints.levels(block), self.constraints.tilings(number), stage].append(
+                number
+            )
+        families, choices = [], dict[Any, tuple[Side, Side]]()
+        for (family, levels, tilings, stage), blocks in members.items():
+            key = (family, levels, tilings, self.band(stage), len(blocks))
             if key not in choices:
-                choices[key] = self.builder.new_choice(len(levels), len(blocks))
-            families.append(Family(blocks, levels, choices[key], stage))
+                tile_side = self.builder.new_choice(2) if tilings[1:] else Side(CONSTANT, np.zeros(1, dtype=int))
+                choices[key] = self.builder.new_choice(len(levels), len(blocks)), tile_side
+            families.append(Family(blocks, levels, choices[key][0], stage, tilings, choices[key][1]))
         return families
 
     def _find_kinds(self) -> list[ParameterClass]:
@@ -302,7 +324,7 @@ class Formulation:
         scale = len(family.blocks) * self._scale
         tables: dict[tuple[str, int], np.ndarray] = {}
         for row, level in enumerate(family.levels):
-            for op in self.space.saving(family.typical, level).recomputed:
+            for op in self.space.saving(family.typical, level.recompute).recomputed:
                 group = self.space.groups.member[op].group
                 compute_s, blocking_s = self._option_times(op)
                 for value in op.values():
@@ -315,3 +337,27 @@ class Formulation:
                     table[row] += times_s * scale
         for (name, group), table in tables.items():
             self.builder.add_pair(name, family.side, self.groups[group], table)
+
+    def _add_offload(self, family: Family) -> None:
+        """Stores have the link's other direction to themselves. A block prefers its first level's place."""
+        overlap, count = self.cluster.overlap, len(family.blocks)
+        is_other = np.array([level.offload != family.levels[0].offload for level in family.levels])
+        self.builder.add("penalty", family.side, is_other * count * (PENALTY_US if family.levels[0].offload else 1))
+        for side, sizes in self.movable_bytes(family):
+            times_us = sizes / self.cluster.host_bandwidth * count * self._scale
+            for name, share in (("stores", overlap), ("hidden backward", overlap), ("blocking", 2 * (1 - overlap))):
+                self.builder.add_pair(name, family.side, side, times_us * share)
+
+    def _add_tiles(self, family: Family) -> None:
+        """Each further tile launches the kernels again, which read their weights again."""
+        space, block = self.space, self.space.blocks[family.typical]
+        for op in (*block.forward, *block.forward, *block.backward) if True in family.tilings else ():
+            if not op.operator.is_view and positions(space.factors, op):
+                member = space.groups.member[op]
+                weights = [(index, value.meta) for index, value in enumerate(op.operands) if value.weights]
+                sizes = [sum(self.pricing.size_bytes(m, o.inputs[i]) for i, m in weights) for o in member.options]
+                times_s = [self.cluster.kernel_time(0, size, torch.float32, "memory") for size in sizes]
+                table = np.outer(family.tilings, times_s) * (TILES - 1) * len(family.blocks) * self._scale
+                self.builder.add_pair(
+                    f"compute {PHASES[op.backward]}", family.tile_side, self.groups[member.group], table
+                )

@@ -21,10 +21,10 @@ from autopar.planner.formulation import Family, Formulation, ParameterClass
 from autopar.planner.pricing import MIB
 from autopar.planner.simulator.memory import Memory
 from autopar.planner.state import state_bytes
-from autopar.space.chunks import Staging
 from autopar.space.nodes import Op, Value
-from autopar.space.recompute import elements
+from autopar.space.recompute import LEVELS, elements
 from autopar.space.space import Space
+from autopar.space.tiles import TILES, stays_in_tiles
 
 MAX_ROWS = 8
 COPIES = "copies"
@@ -43,7 +43,7 @@ def add_memory_rows(model: Formulation) -> list[int]:
     temporaries = _temporaries(model.space)
     _add_copies(model)
     if model.space.grid.is_scheduled:
-        return _add_stage_rows(model, model.chunks.staging, temporaries)
+        return _add_stage_rows(model, temporaries)
     ends = {block for family in model.families for block in (family.blocks[0], family.blocks[-1])}
     largest = sorted(ends, key=lambda block: -temporaries[block][0])[: MAX_ROWS - 3]
     blocks = sorted({0, len(model.space.blocks) - 1, *largest})
@@ -76,32 +76,49 @@ def stage_rows(stage: int) -> tuple[int, int]:
     return 2 * stage, 2 * stage + 1
 
 
-def _add_stage_rows(model: Formulation, staging: Staging, temporaries: Temporaries) -> list[int]:
-    chunks = len(staging.starts)
+def microbatches_held(model: Formulation) -> list[float]:
+    """For each stage, how many micro-batches' worth of activations it holds at most."""
+    staging, chunks = model.chunks.staging, model.chunks.count
     actions = schedule(staging.schedule, staging.stages, chunks, model.space.grid.microbatches)
-    for stage in range(staging.stages):
+    return [in_flight(own) * staging.stages / chunks for own in actions]
+
+
+def _add_stage_rows(model: Formulation, temporaries: Temporaries) -> list[int]:
+    for stage, held in enumerate(microbatches_held(model)):
         families, row = [family for family in model.families if family.stage == stage], stage_rows(stage)[0]
         if families:
             block = max((family.blocks[-1] for family in families), key=lambda block: temporaries[block][0])
             _add_running(model, block, temporaries, row_name(row))
-        held = in_flight(actions[stage]) * staging.stages / chunks
         for family in families:
             _add_saved(model, family, {row: held * len(family.blocks) - (block in family.blocks)})
     for kind in model.kinds:
         _add_staged_parameter(model, kind)
-    return list(range(2 * staging.stages))
+    return list(range(2 * model.space.grid.stages))
 
 
 def _add_running(model: Formulation, block: int, temporaries: Temporaries, name: str) -> None:
     values = {*temporaries[block][1], *model.space.saving(block, "none").saved}
     for _, side, sizes_mib in _tally(model, sorted(values, key=lambda value: value.node.name)):
         model.builder.add(name, side, sizes_mib)
+    _spare_by_tiles(model, next(family for family in model.families if block in family.blocks), values, name)
     own = model.space.blocks[block]
     members = dict.fromkeys(model.space.groups.member[op] for op in own.backward or own.forward if op.is_heavy)
     scratch = {m: [model.pricing.option(m.op.operator, o).scratch_bytes / MIB for o in m.options] for m in members}
     if scratch:
         greediest = max(scratch, key=lambda member: max(scratch[member]))
         model.builder.add(name, model.groups[greediest.group], scratch[greediest])
+
+
+def _spare_by_tiles(model: Formulation, family: Family, running: set[Value], name: str) -> None:
+    """A single block that saves its layers' results takes the gain back, since it holds them whole."""
+    inner = [value for value in running if True in family.tilings and stays_in_tiles(model.space.factors, value)]
+    saves_much = [level.recompute in LEVELS[:-1] for level in family.levels]
+    for _, side, sizes_mib in _tally(model, sorted(inner, key=lambda value: value.node.name)):
+        spared = np.outer(family.tilings, sizes_mib) * (1 - 1 / TILES)
+        model.builder.add_pair(name, family.tile_side, side, -spared)
+        if model.space.blocks[family.typical].backward:
+            lost = np.outer(saves_much, spared.max(1)) * len(family.blocks)
+            model.builder.add_pair(name, family.side, family.tile_side, lost)
 
 
 def _add_copies(model: Formulation) -> None:
@@ -155,13 +172,16 @@ def _add_saved(model: Formulation, family: Family, counts: Mapping[int, float]) 
     tables: dict[object, tuple[Side, np.ndarray]] = {}
     for row, level in enumerate(family.levels):
         # What many blocks read, such as a mask, is held once and whatever they do.
-        saved = model.space.saving(family.typical, level).saved
-        own = [value for value in saved if value.op and value.op.block >= family.typical - 1]
+        saving = model.space.saving(family.typical, level.recompute)
+        own = [value for value in saving.saved if value.op and value.op.block >= family.typical - 1]
+        own = [value for value in own if not (level.offload and value in saving.movable)]
         for key, side, sizes_mib in _tally(model, own):
             tables.setdefault(key, (side, np.zeros((len(family.levels), len(sizes_mib)))))[1][row] += sizes_mib
     for row, count in counts.items():
         for side, table in tables.values():
             model.builder.add_pair(row_name(row), family.side, side, table * count)
+        for side, sizes in model.movable_bytes(family):  # One block's are on their way back.
+            model.builder.add_pair(row_name(row), family.side, side, sizes / MIB * min(count, 1))
 
 
 class _Sizes:

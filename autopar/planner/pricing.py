@@ -18,6 +18,7 @@ from autopar.job.hardware.cluster import Cluster
 from autopar.ops.rules.options import Operator, Option
 from autopar.space.costs import OptionCost, kernel_kind, local_bytes, option_cost, own_cost, work_cost
 from autopar.space.space import Decisions, Space
+from autopar.space.tiles import TILES
 
 MIB = 2**20
 CALLS_PER_STEP, CALLS_PER_PARAMETER = 400, 15
@@ -43,14 +44,13 @@ class Pricing:
 
     def option(self, operator: Operator, option: Option) -> OptionCost:
         if option not in self._options:
-            self._options[option] = option_cost(
-                operator, option, self.space.mesh, self.cluster, self.space.hints, self.is_fused
-            )
+            mesh = (*self.space.mesh, TILES)[: len(option.uses)]
+            self._options[option] = option_cost(operator, option, mesh, self.cluster, self.space.hints, self.is_fused)
         return self._options[option]
 
     def instruction(self, instruction: Instruction) -> OptionCost:
         """Of one that computes an operator, or a part of its algorithm."""
-        op, option, space = instruction.op, instruction.option, self.space
+        op, option, space = instruction.op, instruction.tile or instruction.option, self.space
         assert op is not None and option is not None
         if instruction.work is not None:
             return work_cost(instruction.work, self.cluster, space.hints)

@@ -17,7 +17,6 @@ from autopar.plan.options import Options
 from autopar.planner.describe import settings_of
 from autopar.space.chunks import Chunks, Staging
 from autopar.space.grid import Duty, Grid
-from autopar.space.recompute import LEVELS
 from autopar.space.space import Bucketing, Decisions, Policy, Space, storages
 from autopar.strategies import SCHEDULES
 
@@ -70,7 +69,7 @@ def restore(space: Space, plan: Plan) -> Decisions | None:
             next(i for i, option in enumerate(leader.options) if str(option) == text)
             for leader, text in zip(space.groups.leaders, stored["picks"], strict=True)
         ]
-        levels = [LEVELS[LEVELS.index(block.recompute)] for block, _ in zip(plan.blocks, space.blocks, strict=True)]
+        levels = [block.recompute for block, _ in zip(plan.blocks, space.blocks, strict=True)]
         bucketing = Bucketing(int(stored["bucket_bytes"]), bool(stored["prefetch"]))
         chunks = _chunks(space, plan)
     except (KeyError, ValueError, TypeError, StopIteration):
@@ -79,7 +78,9 @@ def restore(space: Space, plan: Plan) -> Decisions | None:
         name: Policy(p.storage.with_stages(()) if space.grid.is_staged else p.storage, p.keep, p.defer, p.offload)
         for name, p in plan.params.items()
     }
-    return Decisions(picks, policies, levels, bucketing, chunks)
+    offloaded = frozenset(number for number, block in enumerate(plan.blocks) if block.offload)
+    tiled = frozenset(number for number, block in enumerate(plan.blocks) if block.is_tiled)
+    return Decisions(picks, policies, levels, bucketing, chunks, offloaded, tiled)
 
 
 def _chunks(space: Space, plan: Plan) -> Chunks:

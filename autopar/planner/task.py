@@ -93,8 +93,7 @@ class Task:
         pins = self._pins(grid)
         pricing = pricing_for(self.joint, self.cluster, grid, options, pins, self.storage)
         space, chunks = pricing.space, self._chunks(pricing, arrangement, options)
-        can_offload = self.cluster.device_type != "cpu" or bool(options.offload)
-        constraints = Constraints(space, options, pins, self.storage, can_offload)
+        constraints = Constraints(space, options, pins, self.storage, self.cluster.device_type)
         if self.like is not None:
             _split_draws_alike(constraints, space, *decided(*self.like, options))
         for parameter, port in space.in_use.items() if self.given else ():
@@ -218,6 +217,7 @@ def _split_draws_alike(constraints: Constraints, space: Space, old_space: Space,
     before = draws(old_space)
     for number, op in draws(space).items():
         if number in before:
+            constraints.is_tiled[op.block] = before[number].block in old.tiled
             member, wanted = space.groups.member[op], str(old.option(old_space, before[number]))
             if not constraints.restrict(member.group, [str(option) == wanted for option in member.options]):
                 raise PlanError(

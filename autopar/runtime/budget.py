@@ -10,6 +10,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from autopar.job.comm.activations import HostCopy
+
 _MAX_SPENT = 8
 
 
@@ -71,6 +73,10 @@ class Backlog:
 
 
 def storages(values: Iterable[Any]) -> dict[int, int]:
-    """The size of the memory behind the tensors among ``values``, by its address."""
-    found = (value.untyped_storage() for value in values if isinstance(value, Tensor))
+    """The size of the memory behind the tensors among ``values``, by its address.
+
+    What waits on the host counts too, so that earlier calls cannot pile up there.
+    """
+    tensors = (x for value in values for x in (value.pages if isinstance(value, HostCopy) else [value]))
+    found = (x.untyped_storage() for x in tensors if isinstance(x, Tensor))
     return {storage.data_ptr(): storage.nbytes() for storage in found}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from autopar.ir.graph import TensorMeta
 from autopar.ir.layout.sizes import Hints, evaluate
@@ -12,9 +13,17 @@ from autopar.space.nodes import Op, Value
 
 LEVELS = ("none", "cheap", "all")
 """``cheap`` keeps the results of matrix products, convolutions and attention. ``all`` keeps the block's inputs."""
+LAYERS = "layers"
+"""A level for long rows: it keeps the block's inputs and the results of attention."""
 
 SMALL = 8
 """A result this many times smaller than an operand, such as a norm's statistics, is always kept."""
+
+
+class Level(NamedTuple):
+    recompute: str
+    offload: bool = False
+    """What the block saves waits on the host."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +31,8 @@ class Saving:
     saved: tuple[Value, ...]
     """Results of forward operators, of this block or earlier ones."""
     recomputed: tuple[Op, ...]
+    movable: tuple[Value, ...]
+    """Those of ``saved`` that may wait on the host: the large ones that only this block and the one before read."""
 
 
 def elements(meta: TensorMeta, hints: Hints) -> int:
@@ -32,6 +43,8 @@ def is_dropped(value: Value, level: str, hints: Hints) -> bool:
     """Whether backward computes this forward value again, if the block that makes it has this level."""
     op = value.op
     if op is None or level == "none" or (level == "cheap" and op.is_heavy):
+        return False
+    if level == LAYERS and op.is_heavy and "sequence" in op.operator.rule.meanings.values():
         return False
     if any(read.reader is None or read.reader.block != op.block for read in value.reads):
         return False
@@ -55,4 +68,13 @@ def saving(block: Block, level: str, hints: Hints) -> Saving:
             pending += (read.base for read in value.op.reads)
         elif value.op:
             saved.append(value)
-    return Saving(tuple(saved), tuple(recomputed))
+    own = {value: elements(value.meta, hints) for value in saved if _is_own(value, block.backward[0].block)}
+    largest = max(own.values(), default=0)
+    return Saving(tuple(saved), tuple(recomputed), tuple(v for v, size in own.items() if size * SMALL > largest))
+
+
+def _is_own(value: Value, block: int) -> bool:
+    op = value.op
+    if op is None or op.operator.is_view or op.operator.rule.memo == value.index or not value.meta.ndim:
+        return False
+    return all(each is not None and block - 1 <= each.block <= block for each in (op, *(r.reader for r in value.reads)))

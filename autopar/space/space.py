@@ -78,6 +78,10 @@ class Decisions:
     """The recomputation of each block."""
     bucketing: Bucketing
     chunks: Chunks
+    offloaded: frozenset[int]
+    """The blocks whose saved activations wait on the host."""
+    tiled: frozenset[int]
+    """The blocks whose layers run in tiles of positions."""
 
     def option(self, space: Space, op: Op) -> Option:
         member = space.groups.member[op]

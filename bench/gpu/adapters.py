@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import gc
+import statistics
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -21,14 +22,16 @@ from autopar.frontends.cli.adapters import quantize_bases
 from autopar.frontends.integrations.quantized.layers import QuantizedLinear
 from autopar.ops.kernels import quantized
 from bench.configs import LLAMA_3_8B, LLAMA_3_70B
-from bench.gpu.setup import GIB, TOY, Case, Row, Setup
+from bench.gpu.setup import GIB, TOY, Case, Row, Setup, Step
 
 
 class Job(NamedTuple):
     case: Case
-    memory_gib: int
+    memory_gib: float
     target: str
     is_quantized: bool = False
+    card_gib: float = 72
+    """The default budget on an H100."""
 
 
 _LARGE = Case(LlamaForCausalLM, LLAMA_3_70B, 4, 2048)
@@ -69,7 +72,13 @@ def fill(model: nn.Module, device: torch.device) -> None:
             torch.autograd.graph.increment_version(parameter)
 
 
-def run(job: Job, setup: Setup, side: str) -> Row:
+def measure(setup: Setup, step: Step) -> Row:
+    """A step takes seconds, so a few are enough."""
+    timings = [setup.timed(step) for _ in range(setup.steps)]
+    return dict(step_s=statistics.median(t.seconds for t in timings), peak_bytes=max(t.peak_bytes for t in timings))
+
+
+def run(job: Job, setup: Setup, side: str, is_verbose: bool) -> str:
     mesh, model = autopar.init_mesh(), build(job, setup)
     batch = setup.batch(model.config)
     if side == "FSDP2 offload":
@@ -80,8 +89,9 @@ def run(job: Job, setup: Setup, side: str) -> Row:
             if not any(True for _ in layer.buffers(recurse=False)):
                 layer.to_empty(device="cpu", recurse=False)
     else:
-        memory = job.memory_gib * GIB if side == "autopar" else None
-        model = autopar.compile(model, mesh, precision="bf16", memory=memory, outputs=["loss"])
+        memory = int((job.memory_gib if side == "autopar" else job.card_gib) * GIB)
+        model = autopar.compile(model, mesh, batch, precision="bf16", memory=memory, outputs=["loss"])
+        print(*[model.plan] * is_verbose, end="\n" * is_verbose, flush=True)
     fill(model, setup.device)
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-6, fused=True)
 
@@ -93,8 +103,12 @@ def run(job: Job, setup: Setup, side: str) -> Row:
         optimizer.zero_grad()
         return loss.detach()
 
-    row = setup.measure(step)
-    return row | {"tokens_per_s": batch["input_ids"].numel() / row["step_s"]}
+    setup.timed(step)
+    row = measure(setup, step)
+    if is_verbose:
+        print(*setup.kernels(step).get("profile", ()), sep="\n")
+    speed = batch["input_ids"].numel() / row["step_s"]
+    return f"{speed:,.0f} tokens/s, {row['step_s']:.2f} s a step, in {row['peak_bytes'] / GIB:.1f} GiB"
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -102,22 +116,24 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("job", choices=JOBS)
     parser.add_argument("--fsdp", action="store_true", help="also FSDP2's offload, whose host must hold all weights")
     parser.add_argument("--layers", type=int, help="in place of the model's own number")
-    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--memory", type=float, help="the budget in GiB, in place of the job's")
+    parser.add_argument("--card", type=float, default=Job._field_defaults["card_gib"], help="GiB of the whole card")
+    parser.add_argument("--steps", type=int, default=3, help="timed, after one that is not")
+    parser.add_argument("--verbose", action="store_true", help="also print the plan, and a step's kernels")
     parser.add_argument("--toy", action="store_true", help=f"a width of {TOY['hidden_size']}, to try the script")
     args = parser.parse_args(argv)
-    job = JOBS[args.job]
+    job = JOBS[args.job]._replace(memory_gib=args.memory or JOBS[args.job].memory_gib, card_gib=args.card)
     if args.fsdp and job.is_quantized:
         parser.error("--fsdp needs a base in bf16.")
     for side in ("autopar", *["whole card"] * (job.case is _LONG), *["FSDP2 offload"] * args.fsdp):
         try:
-            row = run(job, Setup(job.case, args.layers, args.steps, args.toy), side)
-            print(
-                f"{side}: {row['tokens_per_s']:,.0f} tokens/s in {row['peak_bytes'] / GIB:.1f} GiB on {row['device']}"
-            )
+            result = run(job, Setup(job.case, args.layers, args.steps, args.toy), side, args.verbose)
         except (autopar.InfeasibleError, torch.OutOfMemoryError) as error:
-            print(f"{side}: does not fit. {error}")
+            result = f"does not fit. {error}"
+        print(f"{side}: {result}", flush=True)
         gc.collect()
-    print(f"Target in {job.memory_gib} GiB: {job.target}")
+        torch.cuda.empty_cache()
+    print(f"Target in {JOBS[args.job].memory_gib} GiB: {job.target}")
 
 
 if __name__ == "__main__":

@@ -271,7 +271,7 @@ def program_of(plan: Plan) -> str:
     params = [(p.storage, p.keep, p.defer, p.offload) for p in plan.params.values()]
     grid = plan.layout_mesh, plan.stages, plan.microbatches, plan.settings.get("cuda_graphs")
     decisions = {name: value for name, value in plan.decisions.items() if name != "duties"}
-    return repr((grid, decisions, params, [block.recompute for block in plan.blocks]))
+    return repr((grid, decisions, params, [(b.recompute, b.offload, b.is_tiled) for b in plan.blocks]))
 
 
 def _filled(shape: Any, dtype: torch.dtype, device: torch.device) -> Tensor:

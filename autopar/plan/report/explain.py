@@ -86,7 +86,7 @@ def diff(old: PlanRecord, new: PlanRecord) -> str:
         "Setup": _changes(_setup(old), _setup(new)),
         "Predicted, per rank and step": _figure_changes(old, new),
         "Parameters": _changes(*({n: _treatment(p) for n, p in plan.params.items()} for plan in (old, new))),
-        "Recompute": _changes(*({b.name: summary.RECOMPUTE[b.recompute] for b in p.blocks} for p in (old, new))),
+        "Recompute": _changes(*({b.name: summary.block_treatment(b) for b in p.blocks} for p in (old, new))),
         "Collectives": _changes(_collectives(old), _collectives(new)),
     }
     if not any(sections.values()) and old.decisions != new.decisions:

@@ -80,7 +80,7 @@ class Predictions:
         repeats: float = plan.microbatches
         if (
             is_transfer
-            and (param := plan.params[site.subjects[0]])
+            and (param := plan.params.get(site.subjects[0]))
             and (param.defer, param.keep)[site.lane == "gather"]
         ):
             repeats = 1 / calls if site.lane == "reduce" and plan.stages == plan.microbatches == 1 else 1

@@ -15,7 +15,7 @@ from autopar.plan.report import format as fmt
 from autopar.plan.report.fold import fold
 
 if TYPE_CHECKING:
-    from autopar.plan.record import Collective, ParamPlan, PlanRecord
+    from autopar.plan.record import BlockPlan, Collective, ParamPlan, PlanRecord
 
 PARAMETER_ROLES = ("parameter gather", "gradient reduction", "offload")
 ZERO_STAGES = (
@@ -24,7 +24,7 @@ ZERO_STAGES = (
     "master, optimizer state and gradient are split, and the gathered copy stays until backward",
     "master, optimizer state and gradient are split, and the parameter is gathered again for backward",
 )
-RECOMPUTE = {"none": "no", "cheap": "cheap ops", "all": "everything"}
+_RECOMPUTE = {"none": "no", "cheap": "cheap ops", "layers": "all but attention", "all": "everything"}
 _USUAL_SETTINGS = {
     "batch": "global",
     "master_weights": True,
@@ -194,17 +194,21 @@ def _by_time(entries: Iterable[TrafficTotal]) -> tuple[TrafficTotal, ...]:
     return tuple(sorted(entries, key=lambda entry: -entry.time))
 
 
+def block_treatment(block: BlockPlan) -> str:
+    return _RECOMPUTE[block.recompute] + ", in tiles" * block.is_tiled + ", saves to the host" * block.offload
+
+
 def block_rows(plan: PlanRecord) -> list[tuple[str, ...]]:
     """Name, count, recompute, compute time and saved bytes of each group of equal blocks."""
     return [
         (
             name or "(model)",
             str(len(blocks)),
-            RECOMPUTE.get(blocks[0].recompute, blocks[0].recompute),
+            block_treatment(blocks[0]),
             fmt.duration(sum(block.compute_time for block in blocks)),
             format_bytes(sum(block.saved_bytes for block in blocks)),
         )
-        for name, blocks in fold(plan.blocks, lambda block: block.name, lambda block: block.recompute)
+        for name, blocks in fold(plan.blocks, lambda block: block.name, block_treatment)
     ]
 
 

@@ -21,7 +21,7 @@ from autopar.plan.options import Options
 from autopar.plan.record import Collective, Replicated
 from autopar.planner.pricing import Pricing
 from autopar.planner.simulator.memory import filled_microbatches, master_bytes
-from autopar.planner.simulator.rank import Activity, Occasion
+from autopar.planner.simulator.rank import Activity, Lane, Occasion
 from autopar.space.nodes import Read, Value
 from autopar.space.space import Decisions
 
@@ -107,6 +107,8 @@ class Activities:
             return () if handle in self._running_on else [Activity("wait", instruction.block, handle=handle)]
         if instruction.shipments:
             return self._transfer(instruction)
+        if instruction.role in ("store", "load"):
+            return [self._host_copy(instruction)]
         if instruction.step is not None:
             return [self._conversion(instruction)]
         return self._operator(instruction) if instruction.op and instruction.option else ()
@@ -146,6 +148,16 @@ class Activities:
         if step.kind in LOCAL_KINDS:
             return Activity("compute", instruction.block, time_s)
         return Activity("blocking", instruction.block, time_s, loads, last_s=time_s)
+
+    def _host_copy(self, instruction: Instruction) -> Activity:
+        """Of a saved activation."""
+        is_load, (handle,) = instruction.role == "load", instruction.outputs
+        size = max(r.size_bytes(self._space.hints) for r in (*instruction.inputs, handle) if r)
+        link, time_s = "to_device" if is_load else "to_host", size / self._cluster.host_bandwidth
+        self._count((link, 0, "offload", self._phase, str(instruction.output), "activations"), size, time_s)
+        device_s = time_s * (1 - self._cluster.overlap)
+        lane: Lane = "gather" if is_load else "reduce"
+        return Activity(lane, instruction.block, time_s, {link: time_s}, device_s, handle=handle)
 
     def _transfer(self, instruction: Instruction) -> Iterator[Activity]:
         policy, is_gather = instruction.shipments[0].policy, instruction.role == "gather"

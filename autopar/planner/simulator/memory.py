@@ -18,6 +18,7 @@ from autopar.ir.layout.sizes import Hints, evaluate, piece_length
 from autopar.ir.layout.spec import ShardingSpec
 from autopar.ir.program import UPDATE_BATCH_BYTES
 from autopar.ir.schedules import Action, schedule
+from autopar.job.comm.activations import page_sizes
 from autopar.plan.options import Options
 from autopar.planner.simulator.tensors import Footprint, LiveTensors
 from autopar.planner.state import StateBytes, state_bytes
@@ -48,6 +49,8 @@ class Memory:
     by_action: dict[Action, int]
     update_bytes: int
     host_bytes: int
+    host_activations: int
+    """Their part of ``host_bytes``."""
     passing_bytes: int
     """The most that a call holds beyond what outlasts it."""
     stages: Sequence[Memory] = ()
@@ -81,7 +84,8 @@ def with_graph_pools(memory: Memory) -> Memory:
 
 def _fullest(stages: Sequence[Memory]) -> Memory:
     fullest = max(stages, key=lambda memory: memory.peak_bytes)
-    return replace(fullest, stages=stages, host_bytes=max(memory.host_bytes for memory in stages))
+    host = max(stages, key=lambda memory: memory.host_bytes)
+    return replace(fullest, stages=stages, host_bytes=host.host_bytes, host_activations=host.host_activations)
 
 
 def filled_microbatches(space: Space, hints: Hints) -> int:
@@ -121,7 +125,8 @@ class _Stage:
             during["gathered parameters"] += tensors.kept_bytes
             left.update({} if self._has_totals else tensors.parts)
         during["inputs and buffers"] += self._boundary_bytes(code.once) if self._has_totals else 0
-        piles = self._piles(loop_actions(code, self._stage, self._count), footprints)
+        actions = loop_actions(code, self._stage, self._count)
+        piles, on_host = self._piles(actions, footprints), self._host_activations(code, actions)
         highest: dict[tuple[str, int], int] = defaultdict(int)
         for action, pile in piles.items():
             highest[action[:2]] = max(highest[action[:2]], pile)
@@ -144,7 +149,8 @@ class _Stage:
             by_block=by_block,
             by_action={a: self._with_margin(base + pile + footprints[a[:2]].most) for a, pile in piles.items()},
             update_bytes=self._with_margin(left.total()),
-            host_bytes=round(self._host_bytes),
+            host_bytes=round(self._host_bytes) + on_host,
+            host_activations=on_host,
             passing_bytes=base - self._lasting.total() + max(n + footprints[key].passing for key, n in highest.items()),
         )
 
@@ -157,6 +163,20 @@ class _Stage:
             held[action[1:]] = footprints[action[:2]].left
             total += held[action[1:]]
         return piles
+
+    def _host_activations(self, code: CallCode, actions: Sequence[Action]) -> int:
+        """Pages of one size are never used as another, so the most of each count."""
+        pages, held, most = defaultdict[int, Counter[int]](Counter), Counter[int](), Counter[int]()
+        for chunk in range(self._stage, self._chunks.count, self._stages) if self._decisions.offloaded else ():
+            for store in (each for each in code.chunks[chunk].instructions() if each.role == "store"):
+                pages[chunk].update(page_sizes(store.inputs[0].size_bytes(self._hints)))
+        for action in actions if pages else ():
+            if action.kind == "forward":
+                held += pages[action.chunk]
+                most |= held
+            elif action.kind == "backward":
+                held -= pages[action.chunk]
+        return sum(size * count for size, count in most.items())
 
     def _tensors(self) -> LiveTensors:
         return LiveTensors(self._target, self._hints, self._has_totals, self._options.accumulation > 1)

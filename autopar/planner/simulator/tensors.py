@@ -12,6 +12,7 @@ from autopar.ir.layout.convert import LOCAL_KINDS, needs_packing
 from autopar.ir.layout.sizes import Hints, evaluate
 from autopar.job.rendezvous import MAX_JOINED_RANKS
 from autopar.space.costs import local_bytes, own_scratch
+from autopar.space.tiles import TILES
 
 
 @dataclass
@@ -119,7 +120,8 @@ class LiveTensors:
             return int(evaluate(instruction.work.scratch_bytes, self._hints))
         if instruction.option is not None and instruction.op is not None:
             device_type = "cpu" if self._is_cpu else "cuda"
-            return own_scratch(instruction.op.operator, instruction.option, self._space.mesh, device_type, self._hints)
+            option, mesh = instruction.tile or instruction.option, (*self._space.mesh, TILES)
+            return own_scratch(instruction.op.operator, option, mesh[: len(option.uses)], device_type, self._hints)
         if instruction.step is not None:
             is_packed = self._packs(instruction.step.axis) and instruction.step.kind not in (*LOCAL_KINDS, "all_reduce")
             return largest([*instruction.inputs, *instruction.outputs]) if is_packed else 0

@@ -1,0 +1,28 @@
+"""Between a tensor and its tiles. ``so_far`` is what the earlier tiles made, and ``None`` for the first."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from autopar.job.comm.pieces import Cut, piece, piece_shape
+
+
+def take_tile(whole: Tensor, cut: Cut, count: int, index: int) -> Tensor:
+    return piece(whole, cut, count, index).reshape(piece_shape(whole.shape, cut, count, index))
+
+
+def put_tile(tile: Tensor, so_far: Tensor | None, shape: Sequence[int], cut: Cut, count: int, index: int) -> Tensor:
+    """The result has the tile's order of dimensions in memory, so a view of it stays one."""
+    if so_far is None:
+        order = sorted(range(tile.ndim), key=tile.stride, reverse=True)
+        so_far = torch.empty_permuted(shape, order, dtype=tile.dtype, device=tile.device)
+    place = piece(so_far, cut, count, index)
+    place.copy_(tile.reshape(place.shape))
+    return so_far
+
+
+def add_tile(tile: Tensor, so_far: Tensor | None, dtype: torch.dtype) -> Tensor:
+    return tile.to(dtype, copy=True) if so_far is None else so_far.add_(tile).to(dtype)
