@@ -10,6 +10,7 @@ import functools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -44,13 +45,16 @@ class _Operand(NamedTuple):
     strides: tuple[int, ...]
     dtype: torch.dtype
 
-    def made_up(self, device: torch.device) -> Tensor:
+    def made_up(self, device: torch.device, is_signed: bool) -> Tensor:
+        """Signs cost a product power. Some light operators end the process unless their values are probabilities."""
         length = 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
-        return probes.sample((length,), self.dtype, device).as_strided(self.shape, self.strides)
+        if is_signed:
+            return probes.sample((length,), self.dtype, device).as_strided(self.shape, self.strides)
+        return torch.full((length,), 0.5, dtype=self.dtype, device=device).as_strided(self.shape, self.strides)
 
 
 @dataclass(eq=False)
-class _Kernel:
+class _Findings:
     """What is known of one distinct call."""
 
     strides: Sequence[tuple[int, ...] | None] = ()
@@ -59,7 +63,7 @@ class _Kernel:
     time_s: float | None = None
 
 
-_known: dict[tuple[torch.device, int, str], _Kernel] = {}
+_known: dict[tuple[torch.device, int, str], _Findings] = {}
 
 
 def corrections_for(comm: Comm, joint: Joint, plan: Plan, options: Options) -> Corrections:
@@ -70,18 +74,24 @@ def corrections_for(comm: Comm, joint: Joint, plan: Plan, options: Options) -> C
     if comm.device.type == "cpu":
         suit_host_allocator(plan.peak_memory, plan.budget)
     slowdown = crowding_of(comm) * cluster.lag
-    work = functools.partial(planner.priced_instructions, joint, plan, options, comm.index)
-    priced = agreement.everywhere(comm, "listing kernels", work, PlanError)
-    with disable_dispatch_modes(), torch.no_grad(), torch.autocast(comm.device.type, enabled=False):
-        times_s = time_kernels([each for each, _ in priced], joint.hints, comm.device, options.backend == "inductor")
-    own: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0, 0.0])
-    for (each, predicted_s), time_s in zip(priced, times_s, strict=True):
-        assert each.op is not None
-        sums = own[each.work.kind if each.work else kernel_kind(each.op.operator)]
-        sums[0] += predicted_s
-        if time_s is not None:
-            sums[1:] = sums[1] + predicted_s, sums[2] + time_s * slowdown
-    ranks, factors = agreement.gather(comm, "timing kernels", dict(own)), dict(vars(cluster.kernels.corrections))
+
+    def own_sums() -> dict[str, list[float]]:
+        """For each kind, the predicted seconds of all kernels and of those that were timed, and the latter's own."""
+        priced, is_fused = planner.priced_instructions(joint, plan, options, comm.index), options.backend == "inductor"
+        own: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0, 0.0])
+        with disable_dispatch_modes(), torch.no_grad(), torch.autocast(comm.device.type, enabled=False):
+            times_s = time_kernels([each for each, _ in priced], joint.hints, comm.device, is_fused)
+        torch.cuda.empty_cache()
+        for (each, predicted_s), time_s in zip(priced, times_s, strict=True):
+            assert each.op is not None
+            sums = own[each.work.kind if each.work else kernel_kind(each.op.operator)]
+            sums[0] += predicted_s
+            if time_s is not None:
+                sums[1:] = sums[1] + predicted_s, sums[2] + time_s * slowdown
+        return dict(own)
+
+    ranks = agreement.gather(comm, "timing kernels", agreement.everywhere(comm, "timing kernels", own_sums, PlanError))
+    factors = dict(vars(cluster.kernels.corrections))
     for kind in factors:
         whole_s, predicted_s, time_s = (sum(rank[kind][n] for rank in ranks if kind in rank) for n in range(3))
         if predicted_s and time_s:  # What was not timed follows the rest only if that is most of its kind.
@@ -94,7 +104,7 @@ def time_kernels(
 ) -> list[float | None]:
     """The seconds of each, where it can be timed. Light calls that Inductor will fuse cannot."""
     strides: dict[Register, tuple[int, ...] | None] = {}
-    kernels, calls = list[_Kernel | None](), dict[_Kernel, Callable[[], Callable[[], Any]]]()
+    kernels, calls = list[_Findings | None](), dict[_Findings, Callable[[], Callable[[], Any]]]()
     for each in instructions:
         assert each.op is not None
         operands = [_operand(register, strides.get(register), hints) for register in each.inputs]
@@ -113,9 +123,10 @@ def time_kernels(
         if is_timed and kernel.time_s is None:
             calls[kernel] = prepare
     counts = Counter(kernels)
-    found = probes.in_turns([(prepare, counts[kernel]) for kernel, prepare in calls.items()], device)
-    for kernel, time_s in zip(calls, found, strict=True):
-        kernel.time_s = time_s
+    with suppress(torch.OutOfMemoryError):
+        times_s = probes.in_turns([(prepare, counts[kernel]) for kernel, prepare in calls.items()], device)
+        for kernel, time_s in zip(calls, times_s, strict=True):
+            kernel.time_s = time_s
     return [kernel and kernel.time_s for kernel in kernels]
 
 
@@ -146,18 +157,19 @@ def _resolved(arguments: Any, operands: Sequence[Any], hints: Hints) -> Any:
 def _prepared(
     instruction: Instruction, operands: Sequence[_Operand], hints: Hints, device: torch.device
 ) -> Callable[[], Any]:
-    args, kwargs = _resolved((instruction.args, instruction.kwargs), [x.made_up(device) for x in operands], hints)
-    assert callable(instruction.function)
+    assert instruction.op is not None and callable(instruction.function)
+    values = [operand.made_up(device, instruction.op.is_heavy) for operand in operands]
+    args, kwargs = _resolved((instruction.args, instruction.kwargs), values, hints)
     return functools.partial(instruction.function, *args, **kwargs)
 
 
-def _tried(prepare: Callable[[], Any], is_in_place: bool) -> _Kernel:
+def _tried(prepare: Callable[[], Any], is_in_place: bool) -> _Findings:
     """A first run, in which libraries also choose their algorithms. What fails keeps its predicted time."""
     try:
         made = (call := prepare())()
     except Exception:
-        return _Kernel()
+        return _Findings()
     results = made if isinstance(made, list | tuple) else [made]
     ends = [x for x in (*call.args[:1], *results[:1]) if isinstance(x, Tensor)]
     is_view = len(ends) == 2 and ends[0].untyped_storage() is ends[1].untyped_storage() and not is_in_place
-    return _Kernel([y.stride() if isinstance(y, Tensor) else None for y in results], is_view)
+    return _Findings([y.stride() if isinstance(y, Tensor) else None for y in results], is_view)

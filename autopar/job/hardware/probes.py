@@ -301,7 +301,7 @@ def _training_s(function: Callable[..., Tensor], inputs: list[Tensor], repeats: 
 
 def sample(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """A GPU multiplies zeros faster than real values, because that takes less power."""
-    if device.type == "cpu" or not dtype.is_floating_point:
+    if device.type == "cpu" or dtype is torch.bool:
         return torch.full(shape, 0.5, dtype=dtype, device=device)
     drawn, generator = dtype if dtype.itemsize > 1 else torch.half, torch.Generator(device).manual_seed(0)
     return torch.randn(shape, dtype=drawn, device=device, generator=generator).to(dtype)
