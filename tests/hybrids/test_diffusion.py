@@ -4,7 +4,9 @@ import pytest
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
+from autopar.base.errors import TraceError
 from autopar.strategies import manual
+from tests.capture.replay import trace_of
 from tests.ranks import on_ranks
 from tests.runtime.tools import assert_same, twins
 
@@ -14,14 +16,23 @@ HEADS = {"num_attention_heads": 2, "attention_head_dim": 12, "in_channels": 4, "
 FLUX = {"_class_name": "FluxTransformer2DModel", **HEADS, "num_single_layers": 1, "axes_dims_rope": [4, 4, 4]}
 FLUX |= {"joint_attention_dim": 8, "pooled_projection_dim": 8}
 WAN = {"_class_name": "WanTransformer3DModel", **HEADS, "out_channels": 4, "text_dim": 8, "ffn_dim": 32, "freq_dim": 8}
+MOCHI = {"_class_name": "MochiTransformer3DModel", **HEADS, "num_layers": 2, "pooled_projection_dim": 8}
+MOCHI |= {"text_embed_dim": 16, "time_embed_dim": 8}
+
+
+def _denoiser(entries, size):
+    from autopar.frontends.cli.diffusion import DenoiserSource, read_denoiser
+
+    module, batch, *_ = DenoiserSource(*read_denoiser(entries, {}), 2, 16, size, on_meta=False)()
+    inputs = batch(0)
+    if (mask := inputs.get("encoder_attention_mask")) is not None:
+        mask[0, 11:] = mask[1, :2] = mask[1, 5:7] = False
+    return module, inputs
 
 
 def _train(entries, size, strategies):
-    from autopar.frontends.cli.diffusion import DenoiserSource, read_denoiser
-
     for strategy in strategies:
-        module, batch, *_ = DenoiserSource(*read_denoiser(entries, {}), 2, 16, size, on_meta=False)()
-        inputs, results, work = batch(0), [], []
+        (module, inputs), results, work = _denoiser(entries, size), [], []
         plain, model = twins(module, (2,), example_inputs=inputs, strategy=strategy)
         for each in (model, plain):
             with FlopCounterMode(display=False) as counter:
@@ -45,5 +56,16 @@ def test_fluxs_rows_and_heads_are_split():
     on_ranks(_train, 2, FLUX, (8, 10), [manual(dp=2, zero=3), manual(tp=2)])
 
 
-def test_a_videos_tokens_are_split():
-    on_ranks(_train, 2, WAN, (2, 12, 16), [manual(cp=2)])
+@pytest.mark.parametrize("entries", [WAN, MOCHI], ids=["wan", "mochi"])
+def test_a_videos_tokens_are_split(entries):
+    on_ranks(_train, 2, entries, (2, 12, 16), [manual(cp=2)])
+
+
+def test_an_edit_of_mochis_attention_is_not_passed_over(monkeypatch):
+    module, inputs = _denoiser(MOCHI, (1, 2, 2))
+    before, processor = trace_of(module, **inputs), type(module.transformer_blocks[0].attn1.processor)
+    assert before.is_current()
+    monkeypatch.setattr(processor, "__call__", lambda *args, call=processor.__call__, **more: call(*args, **more))
+    assert not before.is_current()
+    with pytest.raises(TraceError, match="depends on data"):
+        trace_of(module, **inputs)

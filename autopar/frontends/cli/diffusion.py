@@ -15,7 +15,12 @@ from autopar.base.errors import OptionError, did_you_mean
 from autopar.frontends.cli.configs import change
 from autopar.frontends.cli.source import Loaded
 
-_TEXT_WIDTHS = "caption_channels encoder_hid_dim joint_attention_dim text_dim text_embed_dim cross_attention_dim"
+_TEXT_WIDTHS = (
+    "caption_channels encoder_hid_dim joint_attention_dim text_dim text_embed_dim in_text_dim context_in_dim"
+    " cross_attention_dim"
+)
+_FRAMES_FIRST = {"temporal_compression_ratio", "num_frames"}
+"""A model with one of these entries takes a video's frames before its channels."""
 _TOKEN_GRIDS = {"img_ids", "img_shapes", "num_frames"}
 """A model with one of these inputs takes its picture as a row of tokens."""
 _USE_A_FUNCTION = "Write a function that returns (model, example_inputs), and pass module:function."
@@ -65,15 +70,18 @@ class DenoiserSource:
         return Loaded(module, batch, notes=() if self.size else (note,))
 
     def _size(self, config: Any) -> tuple[int, ...]:
-        is_video = "3D" in self.model_class.__name__
+        name = self.model_class.__name__
+        is_video = any(word in name for word in ("3D", "Motion", "Temporal"))
+        if "1D" in name:
+            return self.size[-1:] if self.size else (config.get("sample_size") or 1024,)
         if self.size is None:
             side = config.get("sample_size") or (64 if self.on_meta else 8)
             plane = (side, side) if isinstance(side, int) else tuple(side)
             plane = config.get("sample_height", plane[0]), config.get("sample_width", plane[1])
-            return (16 if self.on_meta else 2, *plane) if is_video else plane
+            return (config.get("video_length") or (16 if self.on_meta else 2), *plane) if is_video else plane
         if len(self.size) != 2 + is_video or 0 in self.size:
             example = "frames, height and width, such as 21x60x104" if is_video else "height and width, such as 64x64"
-            raise OptionError(f"--size of a {self.model_class.__name__} is its latent's {example}.")
+            raise OptionError(f"--size of a {name} is its latent's {example}.")
         patch = config.get("patch_size") or 1
         patch = (config.get("patch_size_t") or 1, patch, patch) if isinstance(patch, int) else tuple(patch)
         takes_tokens = not _TOKEN_GRIDS.isdisjoint(inspect.signature(self.model_class.forward).parameters)
@@ -86,14 +94,28 @@ class DenoiserSource:
         config, rows, parameters = module.config, self.rows, inspect.signature(module.forward).parameters
         seq = self.seq or config.get("max_text_seq_length") or (77 if "sample" in parameters else 512)
         channels, tokens = config.get("in_channels"), math.prod(size)
-        shape = (size[0], channels, *size[1:]) if "sample_frames" in config else (channels, *size)
+        shape = (channels, *size) if _FRAMES_FIRST.isdisjoint(config) else (size[0], channels, *size[1:])
         shape = shape if _TOKEN_GRIDS.isdisjoint(parameters) else (tokens, channels)
         made: dict[str, Any] = {"timestep": torch.rand(rows)}
+        made |= {name: torch.rand(rows, 2) for name in ("original_size", "target_size", "crop_coords")}
+        made["added_time_ids"] = torch.rand(rows, 3)
         if isinstance(channels, int):
             made |= dict.fromkeys(("sample", "hidden_states"), torch.randn(rows, *shape))
         if width := next((config[x] for x in _TEXT_WIDTHS.split() if isinstance(config.get(x), int)), None):
-            made["encoder_hidden_states"] = torch.randn(rows, seq, width)
-        if pooled := config.get("pooled_projection_dim"):
+            prompts = rows * size[0] if "use_motion_mid_block" in config else rows
+            made["encoder_hidden_states"] = torch.randn(prompts, 1 if "num_frames" in config else seq, width)
+        if control := config.get("vace_in_channels"):
+            made["control_hidden_states"] = torch.randn(rows, control, *size)
+        if config.get("concat_padding_mask"):
+            made["padding_mask"] = torch.zeros(1, 1, *size[1:])
+        if sound := config.get("audio_in_channels"):
+            made |= {"audio_hidden_states": torch.randn(rows, 8 * size[0], sound), "audio_num_frames": 8 * size[0]}
+            made["audio_encoder_hidden_states"] = made.get("encoder_hidden_states")
+        if latent := config.get("in_visual_dim"):
+            grid = [torch.arange(side // step) for side, step in zip(size, config.patch_size, strict=True)]
+            made["hidden_states"] = torch.randn(rows, *size, 2 * latent + 1 if config.get("visual_cond") else latent)
+            made |= {"visual_rope_pos": grid, "text_rope_pos": torch.arange(seq)}
+        if pooled := config.get("pooled_projection_dim") or config.get("in_text_dim2"):
             made["pooled_projections"] = torch.randn(rows, pooled)
         if config.get("guidance_embeds"):
             made["guidance"] = torch.rand(rows)

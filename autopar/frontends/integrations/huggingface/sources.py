@@ -23,7 +23,7 @@ def digest(function: FunctionType) -> str | None:
     functions: list[Any] = [function]
     texts, namespace = [], function.__globals__
     definitions = _definitions(namespace.get("__file__", ""))
-    helpers = {code.co_name for code in definitions}
+    helpers = {code.co_qualname for code in definitions}
     for each in functions:
         code = each.__code__
         if each.__globals__ is not namespace or (text := definitions.get(code)) is None:
@@ -42,10 +42,11 @@ def digest(function: FunctionType) -> str | None:
 
 
 def _names(code: CodeType) -> list[str]:
-    return [
-        *code.co_names,
-        *(name for inner in code.co_consts if isinstance(inner, CodeType) for name in _names(inner)),
-    ]
+    return [*code.co_names, *(name for inner in _inner(code) for name in _names(inner))]
+
+
+def _inner(code: CodeType) -> list[CodeType]:
+    return [each for each in code.co_consts if isinstance(each, CodeType)]
 
 
 def _is_torchs(value: Any) -> bool:
@@ -56,15 +57,15 @@ def _is_torchs(value: Any) -> bool:
 
 @lru_cache(maxsize=8)
 def _definitions(filename: str) -> dict[CodeType, str]:
-    """Each function's text without comments and layout, by its code, which compares instructions and place."""
+    """Each function's and method's text without comments and layout, by its code, which compares instructions and place."""
     try:
         tree = ast.parse("".join(linecache.getlines(filename)))
     except SyntaxError:
         return {}
-    codes = compile(tree, filename, "exec", dont_inherit=True).co_consts
-    by_line = {code.co_firstlineno: code for code in codes if isinstance(code, CodeType)}
+    codes = _inner(compile(tree, filename, "exec", dont_inherit=True))
+    by_line = {code.co_firstlineno: code for outer in codes for code in (*_inner(outer), outer)}
     found = {}
-    for node in tree.body:
+    for node in (each for top in tree.body for each in (top.body if isinstance(top, ast.ClassDef) else [top])):
         if isinstance(node, ast.FunctionDef) and (code := by_line.get(_first_line(node))):
             names = [each.arg for each in (*node.args.args, *node.args.kwonlyargs)]
             found[code] = "\n".join([str(names), *map(ast.unparse, node.body[ast.get_docstring(node) is not None :])])
