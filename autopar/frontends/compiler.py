@@ -26,6 +26,8 @@ from autopar.frontends.combined import combined_plan
 from autopar.frontends.integrations.huggingface.experts import proven_experts
 from autopar.frontends.integrations.huggingface.flash import plain_flash_attention
 from autopar.frontends.integrations.huggingface.inputs import input_hints
+from autopar.frontends.integrations.huggingface.liger import plain_liger
+from autopar.frontends.integrations.huggingface.mochi import proven_mochi_attention
 from autopar.frontends.integrations.huggingface.scans import proven_scans
 from autopar.ir import tree
 from autopar.ir.graph import Joint
@@ -59,7 +61,8 @@ _logger = logging.getLogger("autopar")
 
 def optimized_trace(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], settings: Settings) -> Trace:
     """The tracer, with the substitutes of the libraries that the user has loaded, and then the passes."""
-    settings = dataclasses.replace(settings, contexts=(proven_experts, proven_scans, plain_flash_attention))
+    contexts = proven_experts, proven_scans, proven_mochi_attention, plain_flash_attention, plain_liger
+    settings = dataclasses.replace(settings, contexts=contexts)
     with collected_rarely():
         return optimize(capture(model, args, kwargs, settings), settings)
 

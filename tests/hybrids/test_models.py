@@ -39,6 +39,7 @@ CONFIGS = {
 }  # fmt: skip
 KINDS = ["qwen3_5_text", "nemotron_h", pytest.param("mamba2", marks=pytest.mark.slow)]
 DOCUMENTS = (5, 1, 6)
+_BY_TOKEN = ("input_ids", "labels", "position_ids", "seq_idx")
 
 
 def hybrid(kind, **changes):
@@ -57,10 +58,10 @@ def padded_rows():
     return {"input_ids": tokens, "attention_mask": mask, "labels": tokens.masked_fill(mask == 0, -100)}
 
 
-def packed_row():
+def packed_row(order=1):
     """As transformers' flattening collator makes it, and its documents."""
     tokens = torch.randint(32, (sum(DOCUMENTS),), generator=torch.Generator().manual_seed(0))
-    documents = [{"input_ids": each.tolist()} for each in tokens.split(DOCUMENTS)]
+    documents = [{"input_ids": each.tolist()} for each in tokens.split(DOCUMENTS)[::order]]
     collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True)
     return collate(documents), tokens[None].split(DOCUMENTS, 1)
 
@@ -168,12 +169,14 @@ def _train(kind, shape, strategies):
         if getattr(strategy, "tp", 1) > 1:
             heads = [entry.spec for name, entry in model.plan.params.items() if name.endswith("A_log")]
             assert "S" in str(heads), heads
-        if getattr(strategy, "dp", 1) == 1:
-            plain, model = twins(hybrid(kind), shape, outputs=["loss"], strategy=strategy)
-            batch, documents = packed_row()
-            sums = [F.cross_entropy(plain(x).logits[0, :-1], x[0, 1:], reduction="sum") for x in documents]
-            _step(model, plain, model(**batch).loss, sum(sums) / (sum(DOCUMENTS) - len(DOCUMENTS)))
-            assert _picks(model)
+        plain, model = twins(hybrid(kind), shape, outputs=["loss"], strategy=strategy)
+        batch, documents = packed_row()
+        if getattr(strategy, "dp", 1) > 1:
+            other = packed_row(-1)[0]
+            batch = {name: torch.cat([batch[name], other[name]]) for name in _BY_TOKEN}
+        sums = [F.cross_entropy(plain(x).logits[0, :-1], x[0, 1:], reduction="sum") for x in documents]
+        _step(model, plain, model(**batch).loss, sum(sums) / (sum(DOCUMENTS) - len(DOCUMENTS)))
+        assert _picks(model)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+import transformers
 from transformers import modeling_flash_attention_utils as flash_utils
 
 import autopar
@@ -11,7 +12,7 @@ from autopar.base.errors import TraceError
 from autopar.ops.kernels.attention import attention
 from autopar.passes.attention import settings_of
 from tests.capture.replay import assert_matches
-from tests.hybrids.test_models import packed_row, padded_rows
+from tests.hybrids.test_models import hybrid, packed_row, padded_rows
 from tests.integrations.test_trainer import causal_trainer
 from tests.integrations.tools import OPTIONS, assert_same_logs, llama, logs_of, on_job
 
@@ -88,6 +89,25 @@ def test_an_edit_of_its_call_is_not_passed_over(flash, monkeypatch):
     assert_matches(flash("LlamaForCausalLM"), **_batches()["plain"])
     with pytest.raises(TraceError):
         assert_matches(flash("LlamaForCausalLM"), **_batches()["padded"])
+
+
+def _train_packed(folder, kind):
+    def model():
+        return llama(use_cache=False) if kind == "flash" else hybrid(kind, vocab_size=64)
+
+    theirs, ours = (causal_trainer(folder, model(), max_steps=3) for _ in range(2))
+    theirs.train()
+    if kind == "flash":
+        ours.model.config._attn_implementation = "flash_attention_2"
+    ours.data_collator = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True)
+    autopar.attach(ours, **OPTIONS).train()
+    assert_same_logs(logs_of(ours)[:-1], logs_of(theirs)[:-1])  # The last counts operations, on padding too.
+    assert {len(plan.params) for plan in ours.model_wrapped.plans} == {len(list(ours.model.parameters()))}
+
+
+@pytest.mark.parametrize("kind", ["flash", "qwen3_5_text", pytest.param("nemotron_h", marks=pytest.mark.slow)])
+def test_each_ranks_packed_row_joins_one_graph(kind, tmp_path):
+    on_job(_train_packed, 2, tmp_path, kind)
 
 
 def _train(folder, settings):

@@ -66,7 +66,7 @@ class Calls:
         may_share = is_plain and is_counted and self.only_sums_losses
         wants_rows = not wants_whole or (is_counted and context.comm.size > 1)
         if model and is_plain and model.weighs_rows and wants_rows and not may_share:
-            result = run(args, with_row_weights(kwargs), outputs=outputs)
+            result = run(args, with_row_weights(model.through_loss_function(kwargs)), outputs=outputs)
             model.weighs_rows = result["loss"].ndim == 1
             if model.weighs_rows:
                 result["loss"] = result["loss"].mean()

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from autopar.base.compat.calls import has_forward_hooks
+from autopar.frontends.integrations.huggingface.liger import is_ligers
+from autopar.frontends.integrations.huggingface.scans import has_proven_scans
 
 IGNORED = -100
 _LOSSES = "transformers.loss.loss_utils"
@@ -35,20 +37,56 @@ class LanguageModel:
         labels, routes = kwargs.get("labels"), getattr(self._config, "output_router_logits", False)
         if labels is None or labels.ndim != 2 or self._model.loss_function is not _causal_loss:
             return False
-        if not str(type(self._model).forward.__module__).startswith("transformers.") or has_forward_hooks(self._model):
+        forward = type(self._model).forward
+        is_known = str(forward.__module__).startswith("transformers.") or is_ligers(forward)
+        if not is_known or has_forward_hooks(self._model):
             return False
         is_dict = kwargs.get("return_dict") is not False and self._model.config.return_dict
         return is_dict and not kwargs.get("output_router_logits", routes) and not kwargs.get("fused_lm_head")
 
+    def through_loss_function(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Liger's forward passes it by, unless told to make the logits."""
+        is_passed_by = (
+            is_ligers(self._model.forward) and "skip_logits" in inspect.signature(self._model.forward).parameters
+        )
+        return {**kwargs, "skip_logits": False} if is_passed_by and not kwargs.get("return_token_accuracy") else kwargs
+
     def without_boundaries(self, kwargs: dict[str, Any]) -> dict[str, Any]:
         """Packing collators list a rank's sequence boundaries for kernels that take them, which no batch could join.
 
-        Masked attention finds the boundaries in the positions.
+        Attention finds the boundaries in the positions, and our scans in ``seq_idx``.
         """
-        is_masked = self._config._attn_implementation in ("sdpa", "eager") and not self._needs_boundaries
-        if not is_masked or kwargs.get("position_ids") is None:
+        rest, attention = (
+            {n: x for n, x in kwargs.items() if n not in _BOUNDARIES},
+            str(self._config._attn_implementation),
+        )
+        if len(rest) == len(kwargs) or kwargs.get("position_ids") is None:
             return kwargs
-        return {name: value for name, value in kwargs.items() if name not in _BOUNDARIES}
+        if attention in ("sdpa", "eager") and not self._needs_boundaries:
+            return rest
+        if not (attention in ("sdpa", "eager") or "flash" in attention) or not _boundaries_agree(kwargs):
+            return kwargs
+        if not self._needs_boundaries:
+            return rest
+        if kwargs.get("seq_idx") is None or not self._has_proven_scans:
+            return kwargs
+        # Should a scan run as Python after all, its kernel must fail rather than join the documents.
+        return {**rest, "seq_idx": kwargs["seq_idx"], "cu_seq_lens_q": "only in seq_idx"}
+
+    @functools.cached_property
+    def _has_proven_scans(self) -> bool:
+        return has_proven_scans(self._model)
+
+
+def _boundaries_agree(kwargs: dict[str, Any]) -> bool:
+    """Whether one row's documents start at the same places by their list, their positions and their numbers."""
+    positions, numbers = kwargs["position_ids"], kwargs.get("seq_idx")
+    lists = [kwargs[name] for name in _BOUNDARIES[:2] if kwargs.get(name) is not None]
+    if not lists or positions.shape[:-1] != (1,):
+        return not lists
+    starts = [positions[0] == 0, *(() if numbers is None else [numbers[0].diff(prepend=numbers[0, :1] - 1) != 0])]
+    borders = [nn.functional.pad(each.nonzero()[:, 0], (0, 1), value=len(each)).tolist() for each in starts]
+    return all(each == borders[0] for each in (*borders, *(x.tolist() for x in lists)))
 
 
 def language_models(root: nn.Module) -> dict[nn.Module, LanguageModel]:

@@ -13,7 +13,7 @@ _MEDIA = (
     *("video_grid_thw", "second_per_grid_ts", "input_features", "feature_attention_mask"),
 )
 _HINTS: InputHints = {
-    **dict.fromkeys(("inputs_embeds", "decoder_inputs_embeds"), InputHint(fill=0)),
+    **dict.fromkeys(("inputs_embeds", "decoder_inputs_embeds", "seq_idx"), InputHint(fill=0)),
     "position_ids": InputHint(fill=0, numbers_documents=True),
     **dict.fromkeys(("labels", "shift_labels"), InputHint(fill=-100)),
     **dict.fromkeys(("token_type_ids", "mm_token_type_ids"), InputHint(fill=0, is_zero_if_absent=True)),
@@ -38,5 +38,6 @@ def input_hints(module: nn.Module) -> InputHints:
 def _is_stock_decoder(module: Any) -> bool:
     """Such a model generates from left to right, so a token's results cannot depend on what follows it."""
     module = module.get_base_model() if hasattr(type(module), "get_base_model") else module
-    is_stock = str(type(module).forward.__module__).startswith("transformers.models.") and hasattr(module, "generate")
+    owners = "transformers.models.", "liger_kernel.transformers.model."
+    is_stock = str(type(module).forward.__module__).startswith(owners) and hasattr(module, "generate")
     return is_stock and not getattr(module.config, "is_encoder_decoder", False)

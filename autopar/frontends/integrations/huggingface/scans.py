@@ -23,19 +23,24 @@ from autopar.capture.substitutes.scans import CausalConvolution, LinearAttention
 from autopar.frontends.integrations.huggingface.sources import digest
 
 
+def _forgetting(decay: Tensor, documents: Tensor) -> Tensor:
+    earlier = torch.cat([documents[:, :1], documents[:, :-1]], 1)
+    return decay.masked_fill((documents != earlier)[..., None], -torch.inf)
+
+
 def _delta_rule(
     _: Any, query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, initial_state: Tensor | None,
     output_final_state: bool, use_qk_l2norm_in_kernel: bool, kwargs: dict[str, Any], **__: Any,
 ) -> Any:  # fmt: skip
     if query.shape != key.shape or not value.shape[:3] == g.shape == beta.shape or query.dtype != value.dtype:
         return NotImplemented
-    if (borders := kwargs.get("cu_seqlens")) is not None:
+    if isinstance(borders := kwargs.get("cu_seqlens"), Tensor):
         if len(value) != 1 or initial_state is not None:
             return NotImplemented
         places = torch.arange(value.shape[1], device=borders.device)
         g = g.masked_fill((places[:, None] == borders).any(1)[None, :, None], -torch.inf)
-    elif kwargs.get("seq_idx") is not None:
-        return NotImplemented
+    elif (documents := kwargs.get("seq_idx")) is not None:
+        g = _forgetting(g, documents)
     scale, unit_keys = int(key.shape[3]) ** -0.5, bool(use_qk_l2norm_in_kernel)
     out, state = LinearAttention.apply(query, key, value, g, beta, initial_state, scale, unit_keys)
     return out, state if output_final_state else None
@@ -52,9 +57,7 @@ def _mamba_scan(
     dt = dt if dt_bias is None else dt + dt_bias.to(dt.dtype)
     dt = (F.softplus(dt) if dt_softplus else dt).clamp(dt_limit[0], dt_limit[1]).float()
     decay, dtype = A.float() * dt, x.dtype if x.dtype.itemsize == 2 else torch.float32
-    if documents is not None:
-        earlier = torch.cat([documents[:, :1], documents[:, :-1]], 1)
-        decay = decay.masked_fill((documents != earlier)[..., None], -torch.inf)
+    decay = decay if documents is None else _forgetting(decay, documents)
     first = initial_states if initial_states is None else initial_states.mT
     out, state = LinearAttention.apply(
         C.to(dtype), B.to(dtype), (x * dt[..., None]).to(dtype), decay, None, first, 1.0, False
@@ -96,6 +99,7 @@ KNOWN = {
     # It tells its caller to take the separate steps.
     "mamba2_split_conv1d_scan_combined": _Known(("17d664f400b04bbb",), lambda *_, **__: None, (None,) * 7),
 }
+_SCANS = ("torch_chunk_gated_delta_rule", "mamba2_chunk_scan")
 
 
 @contextmanager
@@ -109,6 +113,14 @@ def proven_scans() -> Iterator[None]:
                     put(_stand_in(switch, KNOWN[name]))
                     stack.callback(put, switch)
         yield
+
+
+def has_proven_scans(model: nn.Module) -> bool:
+    """Whether its recurrent layers become our operators, which need no other borders than ``seq_idx``."""
+    files = {type(module).__module__ for module in model.modules()}
+    spaces = [vars(sys.modules[name]) for name in files if name.startswith("transformers.")]
+    switches = [(name, _place(space, name)[0]) for space in spaces for name in _SCANS if name in space]
+    return bool(switches) and all(_is_switch(x) and digest(_plain(x)) in KNOWN[name].digests for name, x in switches)
 
 
 def _place(namespace: dict[str, Any], name: str) -> tuple[Any, Callable[[Any], None]]:
@@ -128,8 +140,12 @@ def _is_switch(value: Any) -> bool:
     )
 
 
+def _plain(switch: Any) -> Any:
+    return inspect.getclosurevars(switch).nonlocals["torch_function"]
+
+
 def _stand_in(switch: Any, known: _Known) -> Callable[..., Any]:
-    plain, is_proven = inspect.getclosurevars(switch).nonlocals["torch_function"], None
+    plain, is_proven = _plain(switch), None
 
     def call(*args: Any, **kwargs: Any) -> Any:
         nonlocal is_proven

@@ -57,7 +57,7 @@ def _is_torchs(value: Any) -> bool:
 
 @lru_cache(maxsize=8)
 def _definitions(filename: str) -> dict[CodeType, str]:
-    """Each function's and method's text without comments and layout, by its code, which compares instructions and place."""
+    """Functions' and methods' bare text, by their code, which compares instructions and place."""
     try:
         tree = ast.parse("".join(linecache.getlines(filename)))
     except SyntaxError:
