@@ -75,7 +75,8 @@ class Search:
         self._is_deep = len(structure(task.joint).blocks) >= MANY_BLOCKS
         self._times_s: dict[Arrangement, float] = {}
         """Infinite where nothing fits. Of one that was beaten, the bound that showed it."""
-        self._uneven: set[Arrangement] = set()
+        self._levelled_s: dict[Arrangement, float] = {}
+        """Of those whose stages finer cuts could level, the time if they did."""
         self._errors: list[Exception] = []
         self._failures: dict[object, Exception] = {}
 
@@ -136,8 +137,9 @@ class Search:
                 if min(self._times_s.values(), default=math.inf) == math.inf:
                     self._try(arrangement)
         for each in sorted(self._times_s, key=self._times_s.__getitem__)[:FINER]:
-            if each in self._uneven and not possible.settled and self._most == MOST and not self._task.is_late:
-                self._try(each._replace(grid=replace(each.grid, is_fine=True), degrees=None))
+            may_win = self._levelled_s.get(each, math.inf) < standings.cutoff_s
+            if may_win and not possible.settled and self._most == MOST and not self._task.is_late:
+                self._try(_freed(each._replace(grid=replace(each.grid, is_fine=True))))
         if has_rivals:
             self._try_rivals()
 
@@ -152,7 +154,7 @@ class Search:
         """Degrees that won on a single axis get the solver's freedom. Then the named strategies have their turn."""
         best, task = self._standings.best, self._task
         if best and best.arrangement.degrees and len(best.arrangement.grid.shape) == 1 and not task.is_late:
-            self._try(best.arrangement._replace(grid=replace(best.arrangement.grid, duties=()), degrees=None))
+            self._try(_freed(best.arrangement))
         is_near = any(getattr(error, "minimum_memory", math.inf) <= NEAR_MISS * task.budget for error in self._errors)
         has_choices = math.prod(task.mesh) > (self._options.stages or 1)  # Or each stage is a single rank.
         for strategy in reversed(MANUAL) if has_choices and (best or is_near) else ():
@@ -214,10 +216,9 @@ class Search:
 
     def _solve(self, arrangement: Arrangement) -> float:
         task, standings, grid = self._task, self._standings, arrangement.grid
-        if standings.best or self._times_s or grid.is_scheduled or self._options.searches_mesh:
-            task.progress(f"Planning for {arrangement}")
+        task.progress(f"Planning for {arrangement}")
         search, cutoff_s = task.formulate(arrangement), standings.cutoff_s
-        if self._options.strategy == "auto" and not (grid.is_scheduled or grid.duties):
+        if self._options.strategy == "auto" and grid == Grid(grid.shape):
             standings.free[_shape(grid)] = search
         if standings.best and search.floor_s >= cutoff_s:
             raise BeatenError(search.floor_s)
@@ -232,7 +233,7 @@ class Search:
         busy_s, levels = found.simulator.timing.busy_s, found.simulator.decisions.levels
         is_roomy = found.memory.peak_bytes <= task.budget / 2 and set(levels) == {"none"}
         if is_roomy and max(busy_s) > statistics.mean(busy_s) * (1 + 2 * NEAR):
-            self._uneven.add(arrangement)
+            self._levelled_s[arrangement] = found.step_s * statistics.mean(busy_s) / max(busy_s)
         return found.step_s
 
     def _proof(self, best: Outcome) -> tuple[str, float]:
@@ -254,6 +255,13 @@ class Search:
 
 def _shape(grid: Grid) -> MeshShape:
     return tuple(ranks for ranks in grid.shape if ranks > 1)
+
+
+def _freed(arrangement: Arrangement) -> Arrangement:
+    """Left to the solver. Several axes keep their duties, without which their space would be much larger."""
+    grid = arrangement.grid
+    duties = grid.duties if len(grid.shape) > 1 + grid.is_staged else ()
+    return arrangement._replace(grid=replace(grid, duties=duties), degrees=None)
 
 
 def _kind(arrangement: Arrangement) -> tuple[str, int | None]:

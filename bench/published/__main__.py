@@ -16,6 +16,7 @@ import multiprocessing
 import sys
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from autopar.base.allocation import usable_cores
@@ -46,9 +47,10 @@ def bill_or_error(run: Run) -> Bill | str:
 def plan_all(runs: Sequence[Run], kept: Path | None, jobs: int) -> dict[str, Bill]:
     lines = kept.read_text().splitlines() if kept and kept.exists() else []
     known = {key: Bill(**fields) for key, fields in map(json.loads, lines)}
-    pending = {key: run for run in runs if (key := plan_key(run)) not in known}
+    in_order = sorted(runs, key=planning.trace_key)
+    pending = {key: run for run in in_order if (key := plan_key(run)) not in known}
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("fork")) as pool:
-        results = (pool.map if jobs > 1 else map)(bill_or_error, pending.values())
+        results = (partial(pool.map, chunksize=8) if jobs > 1 else map)(bill_or_error, pending.values())
         for number, ((key, run), result) in enumerate(zip(pending.items(), results, strict=True), 1):
             outcome = f"not predicted: {result}" if isinstance(result, str) else "planned"
             print(printable(f"[{number}/{len(pending)}] {run.id} {outcome}"), file=sys.stderr, flush=True)

@@ -1,7 +1,8 @@
-"""Plan a published run with ``autopar.solve``, as a user would."""
+"""Plan a published run as ``autopar.solve`` does. Runs of one model and batch share their trace."""
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from dataclasses import replace
@@ -12,7 +13,11 @@ import transformers
 from torch import nn
 
 import autopar
+from autopar import planner
+from autopar.ir.graph import Joint
+from autopar.plan.options import parse_options
 from bench.published.runs import Run
+from bench.traced import on_trace
 
 SCHEDULES = {
     "none": "1f1b",
@@ -28,13 +33,34 @@ SCHEDULES = {
 PRECISIONS = {"bf16": "bf16", "fp16": "fp16", "fp8_tensorwise": "fp8", "fp8_rowwise": "fp8-rowwise"}
 AMPLE = "1000TiB"
 """A run that does not fit is planned as it was set up, to see by how much it misses."""
+_TRACED = (
+    *("layers", "hidden", "heads", "kv_heads", "head_dim", "ffn", "vocab", "mlp", "tied", "experts", "top_k"),
+    *("expert_ffn", "seq_len", "global_batch", "precision"),
+)
 
 
 def solve(run: Run) -> autopar.Plan:
-    run = _with_expert_tensor_degree(run)
+    hardware, chosen = cluster(run), parse_options(options(_with_expert_tensor_degree(run)))
+    return planner.make_plan(_trace(trace_key(run)), hardware.shape, hardware, chosen, model_name=run.id)
+
+
+def trace_key(run: Run) -> tuple[tuple[str, Any], ...]:
+    return tuple(_with_expert_tensor_degree(run).model_dump(include=set(_TRACED)).items())
+
+
+@functools.lru_cache(maxsize=1)
+def _trace(key: tuple[tuple[str, Any], ...]) -> Joint:
+    run = Run.model_construct(**dict(key))
     with torch.device("meta"):
         model, tokens = build(run), torch.zeros(run.global_batch, run.seq_len, dtype=torch.long)
-    return autopar.solve(model, cluster(run), {"input_ids": tokens, "labels": tokens}, **options(run))
+    return on_trace(
+        model, "cpu:1", {"input_ids": tokens, "labels": tokens}, _numbers(run), lambda joint, *_, **__: joint
+    )
+
+
+def _numbers(run: Run) -> dict[str, Any]:
+    precision = PRECISIONS.get(run.precision, "fp8" if "fp8" in run.precision else run.precision)
+    return {"precision": precision, "outputs": ["loss"]}
 
 
 def _with_expert_tensor_degree(run: Run) -> Run:
@@ -59,14 +85,12 @@ def options(run: Run) -> dict[str, Any]:
         schedule=SCHEDULES[run.schedule],
         virtual_stages=run.virtual_stages if run.pp > 1 else 1,
     )
-    return {
+    return _numbers(run) | {
         "strategy": "hsdp" if run.is_hsdp and run.dp == run.gpus else degrees,
-        "precision": PRECISIONS.get(run.precision, "fp8" if "fp8" in run.precision else run.precision),
         "recompute": {"none": False, "selective": "selective", "full": True}[run.recompute],
         "offload": False,
         "cuda_graphs": False,
         "memory": AMPLE,
-        "outputs": ["loss"],
     }
 
 

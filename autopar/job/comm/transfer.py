@@ -42,6 +42,9 @@ class Transfer:
         assert len(self.moves) == len(self.names) and len(self.owned) in (0, len(self.names))
         assert len({tuple(move[:2] for move in path) for path in self.moves}) <= 1, "one bucket, one path"
 
+    def __hash__(self) -> int:
+        return hash(self.names[:1])  # It is looked up for each of its tensors.
+
     @property
     def travels(self) -> bool:
         return any(move[0] not in LOCAL_KINDS for path in self.moves[:1] for move in path)
