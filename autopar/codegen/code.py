@@ -66,7 +66,7 @@ STARTS = ("gather", "reduce", "store", "load")
 """Each has one wait. The last two move a saved activation to the host and back."""
 
 
-class Invocation(NamedTuple):
+class OperatorRun(NamedTuple):
     """One run of an operator, which all of its instructions share."""
 
     role: Purpose
@@ -100,7 +100,7 @@ class Instruction:
     is_in_place: bool = False
     holds: Sequence[Register] = ()
     """Memory that it keeps alive without reading it."""
-    invocation: Invocation | None = None
+    invocation: OperatorRun | None = None
     tile: Option | None = None
     """The option with one more axis, where it computes only a tile of the positions."""
 

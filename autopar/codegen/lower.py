@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from autopar.codegen.code import Instruction, Invocation, Purpose, Register, Segment, Shipment
+from autopar.codegen.code import Instruction, OperatorRun, Purpose, Register, Segment, Shipment
 from autopar.ir.graph import TensorMeta
 from autopar.ir.layout.convert import Converter, Cut, Step, localize
 from autopar.ir.layout.spec import Coordinate, ShardingSpec
@@ -86,7 +86,7 @@ def invoke(
 ) -> tuple[list[Instruction], list[Register | None]]:
     """The instructions of one operator, and its results."""
     expansion, made, results = target.expansion(op, option), list[Register | None](), list[Register | None]()
-    instructions, invocation = [], Invocation(role, inputs, results, salt)
+    instructions, invocation = [], OperatorRun(role, inputs, results, salt)
     for number, part in enumerate(expansion.parts):
         function, args, operands = part.function, part.args, inputs
         if part.work is not None:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import groupby
 
-from autopar.codegen.code import Instruction, Invocation, Register, Segment
+from autopar.codegen.code import Instruction, OperatorRun, Register, Segment
 from autopar.codegen.lower import Target, invoke
 from autopar.ir.layout.convert import Cut, Step, localize
 from autopar.ir.layout.sizes import product
@@ -52,7 +52,7 @@ def run_in_tiles(target: Target, blocks: frozenset[int], segments: Sequence[Segm
             register.view_of = register.view_of and register.view_of.owner
 
 
-def _invocation(instruction: Instruction) -> tuple[Op, Invocation]:
+def _invocation(instruction: Instruction) -> tuple[Op, OperatorRun]:
     assert instruction.op is not None and instruction.invocation is not None
     return instruction.op, instruction.invocation
 

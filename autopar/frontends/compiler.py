@@ -25,7 +25,7 @@ from autopar.frontends.choice import PlanChooser
 from autopar.frontends.combined import combined_plan
 from autopar.frontends.integrations.huggingface.experts import proven_experts
 from autopar.frontends.integrations.huggingface.flash import plain_flash_attention
-from autopar.frontends.integrations.huggingface.inputs import input_hints
+from autopar.frontends.integrations.huggingface.inputs import input_hints, read_generate
 from autopar.frontends.integrations.huggingface.liger import plain_liger
 from autopar.frontends.integrations.huggingface.mochi import proven_mochi_attention
 from autopar.frontends.integrations.huggingface.scans import proven_scans
@@ -121,7 +121,8 @@ def _sampled(trace: Trace, request: Request) -> Trace:
 class MeshCompiler:
     """The runtime's ``Compiler`` for one model on one mesh."""
 
-    input_hints = staticmethod(input_hints)
+    input_hints, read_generate = staticmethod(input_hints), staticmethod(read_generate)
+    rank_blind_packages: tuple[str, ...] = ("transformers",)
 
     def __init__(self, model: nn.Module, comm: Comm, options: Options) -> None:
         self._model, self._comm, self._options = model, comm, options

@@ -123,6 +123,9 @@ class Compiled:
 
 
 class Compiler(Protocol):
+    rank_blind_packages: tuple[str, ...]
+    """Libraries whose models do not deal with other ranks, although their code may name ``torch.distributed``."""
+
     def trace(self, request: Request) -> Trace: ...
 
     def compile(self, request: Request) -> Compiled:
@@ -135,6 +138,9 @@ class Compiler(Protocol):
         """The plan's peak for other values of the symbols."""
 
     def input_hints(self, module: nn.Module) -> InputHints: ...
+
+    def read_generate(self, module: nn.Module, kwargs: dict[str, Any]) -> tuple[bool, dict[str, Any]]:
+        """Whether its ``generate`` is known to take no gradients, and the keywords with which each rank runs it."""
 
     def holds_rows(self, request: Request, inputs: Sequence[int]) -> list[bool | None]:
         """Whether each of these inputs runs over the request's rows, if the graph tells. A collective call."""

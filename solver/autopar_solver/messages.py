@@ -32,7 +32,7 @@ class _HalfLink:
     """The slot of each of the node's options."""
 
 
-class _Level:
+class _NodeLevel:
     def __init__(self, model: Model, nodes: Sequence[int], ends: Sequence[Sequence[_HalfLink]]) -> None:
         sizes = np.diff(model.starts)[nodes]
         self.nodes = np.array(nodes)
@@ -55,7 +55,7 @@ class _Level:
 class _LevelSweep:
     """A level's part in sweeps of one direction."""
 
-    def __init__(self, level: _Level, is_behind: np.ndarray, shares: np.ndarray) -> None:
+    def __init__(self, level: _NodeLevel, is_behind: np.ndarray, shares: np.ndarray) -> None:
         self.level = level
         behind = [end for _, end in level.ends if is_behind[end.other]]
         self.small = [end for end in behind if len(end.slots) * len(end.other_slots) < _LARGE_TABLE]
@@ -106,7 +106,7 @@ class MessagePassing:
         earlier = np.array([sum(depth[end.other] < depth[n] for end in own) for n, own in enumerate(ends)])
         later = np.array([len(own) for own in ends]) - earlier
         shares = 1 / np.maximum(np.maximum(earlier, later), 1)
-        levels = [_Level(model, np.flatnonzero(depth == d).tolist(), ends) for d in range(depth.max() + 1)]
+        levels = [_NodeLevel(model, np.flatnonzero(depth == d).tolist(), ends) for d in range(depth.max() + 1)]
         self.forward = [_LevelSweep(level, depth < d, shares) for d, level in enumerate(levels)]
         self.backward = [_LevelSweep(level, depth > d, shares) for d, level in enumerate(levels)][::-1]
         self.retained = 1 - earlier * shares

@@ -254,6 +254,19 @@ def test_every_edit_counts_or_is_refused():
         Cluster.from_dict(document)
 
 
+def test_an_edited_link_of_an_old_measured_file_is_pointed_out(caplog):
+    preset = Cluster.preset("a100", (4, 8))
+    axes = tuple(replace(axis, all_reduce=axis.all_gather) for axis in preset.axes)
+    network = preset.network.fitted(axes[0].all_gather, 4, 1).fitted(axes[1].all_gather, 8, 8)
+    document = replace(preset, network=network, axes=axes).to_dict()
+    del document["digests"]
+    assert Cluster.from_dict(document).axes == axes and not caplog.text
+    assert edited(document, between=1 / 4).axes == axes
+    document["digests"] = json.loads(re.search(r"\[\[.*\]\]", caplog.text)[0])
+    slower = Cluster.from_dict(document).axes
+    assert slower[0].all_gather.bandwidth == pytest.approx(axes[0].all_gather.bandwidth / 4) and slower[1] == axes[1]
+
+
 def test_edits_of_files_without_digests():
     def old(cluster):
         return {key: value for key, value in cluster.to_dict().items() if key != "digests"}

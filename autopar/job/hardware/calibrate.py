@@ -22,7 +22,7 @@ from autopar.base.errors import PlanError
 from autopar.job.comm.agreement import digest
 from autopar.job.comm.communicator import Comm
 from autopar.job.hardware import probes
-from autopar.job.hardware.parts import COLLECTIVES, Axis, Line, Network
+from autopar.job.hardware.parts import COLLECTIVES, Axis, Network
 from autopar.job.hardware.presets import GPU_MARGIN, HOST_MARGIN, PRESETS
 from autopar.job.hardware.record import ClusterRecord
 from autopar.job.mesh import reshaped
@@ -92,13 +92,7 @@ def _network(comm: Comm, hosts: tuple[int, ...], axes: tuple[Axis, ...], default
         by_host = Comm.of(reshaped(comm.mesh, (comm.size // together, together)))
         timed.append((together, together, probes.axis_figures(by_host, 1, default, crowding)))
     for ranks, local, axis in timed:
-        if ranks > 1:
-            line = axis.all_gather
-            hop_s, sent = max(line.latency_s - network.launch_s, 0) / (ranks - 1), line.bandwidth * (ranks - 1) / ranks
-            if local == ranks:
-                network = replace(network, inside=Line(hop_s, sent))
-            else:
-                network = replace(network, between=Line(hop_s, sent / local))
+        network = network.fitted(axis.all_gather, ranks, local)
     return network
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 
 import torch
 
@@ -157,6 +157,16 @@ class Network:
             all_reduce=Line(self.launch_s + 2 * tree_s, ring.bandwidth / 2),
             all_to_all=Line(ring.latency_s, 1 / scatter_s_per_byte),
         )
+
+    def fitted(self, all_gather: Line, ranks: int, local: int) -> Network:
+        """With the link that explains an all-gather among so many ranks, of which ``local`` share a host."""
+        if ranks == 1:
+            return self
+        hop_s = max(all_gather.latency_s - self.launch_s, 0) / (ranks - 1)
+        sent = all_gather.bandwidth * (ranks - 1) / ranks
+        if local == ranks:
+            return replace(self, inside=Line(hop_s, sent))
+        return replace(self, between=Line(hop_s, sent / local))
 
     def neighbour(self, shape: tuple[int, ...], axis: int) -> Line:
         """A message to the next rank along the axis, on the slowest such link."""

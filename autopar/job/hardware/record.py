@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import math
 import os
 import zlib
@@ -83,6 +84,8 @@ class ClusterRecord:
             axes = tuple(_as_edited(record, number, saved) for number in numbers) if may_be_edited else record.axes
         except ValueError as error:
             raise FORMAT.damaged(source, error) from None
+        if may_be_edited and not digests:
+            _warn_of_edits(record, saved, source)
         return cls(**vars(replace(record, axes=axes)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -105,13 +108,35 @@ def _digests(*axes: Axis) -> list[str]:
     return [f"#{zlib.crc32(text.encode()):08x}" for text in figures]
 
 
+def _is_derived(axis: Axis) -> bool:
+    return axis.all_gather == axis.reduce_scatter and axis.all_reduce.bandwidth == axis.all_gather.bandwidth / 2
+
+
 def _presumed_digests(record: ClusterRecord, number: int) -> Sequence[str]:
     """Earlier files have none. An axis shows whether it was ever derived, and a preset's name from what."""
     own, shape = record.axes[number], record.shape
-    is_derived = own.all_gather == own.reduce_scatter and own.all_reduce.bandwidth == own.all_gather.bandwidth / 2
-    if not is_derived or shape[number] == 1:
+    if not _is_derived(own) or shape[number] == 1:
         return _digests(record.network.axis(shape, number), own)
     return _digests(PRESETS[record.name].network.axis(shape, number)) * 2 if record.name in PRESETS else ("", "")
+
+
+def _warn_of_edits(record: ClusterRecord, saved: Sequence[Sequence[str]], source: str) -> None:
+    """Calibration fitted each link to the last axis that it measured there. Where they differ, one was edited.
+
+    Without digests nothing tells which, so the axis counts, as it did in the release that wrote the file.
+    """
+    network, shape = record.network, record.shape
+    last = {network.is_inside(shape, number): number for number, ranks in enumerate(shape) if ranks > 1}
+    for number in last.values():
+        axis = record.axes[number]
+        fitted = network.fitted(axis.all_gather, shape[number], network.local_ranks(shape, number))
+        links = [(*astuple(each.inside), *astuple(each.between)) for each in (fitted, network)]
+        if not _is_derived(axis) and not all(map(math.isclose, *links)):
+            derive = json.dumps([*saved[:number], ["", saved[number][1]], *saved[number + 1 :]])
+            logging.getLogger("autopar").warning(
+                "%s has a `network` that does not explain its measured `axes[%d]`, which counts. To derive that axis "
+                'from `network` instead, add "digests": %s.', source, number, derive,
+            )  # fmt: skip
 
 
 def _as_edited(record: ClusterRecord, number: int, saved: Sequence[Sequence[str]]) -> Axis:

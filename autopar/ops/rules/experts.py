@@ -84,11 +84,11 @@ def _forward(local: Local, expansion: Expansion) -> Sequence[Made | None]:
         rounds.compute, *common, outbound, load.tokens, load.parameters, results=results, work=work
     )
     work = load.permuting(0, *load.traffic())
-    return [*expansion.add(rounds.combine, inbound, results=_results(local)[:1], work=work), memo]
+    return [*expansion.add(rounds.combine, inbound, results=local.results()[:1], work=work), memo]
 
 
 def _backward(local: Local, expansion: Expansion) -> Sequence[Made | None]:
-    load, results = _ExpertLoad(local, expansion.device), _results(local)
+    load, results = _ExpertLoad(local, expansion.device), local.results()
     grad, memo, wanted = (argument(local.call, name, local) for name in ("grad", "memo", "wanted"))
     work = load.permuting(load.travel_bytes, *load.traffic())
     (outbound,) = expansion.add(
@@ -103,11 +103,7 @@ def _backward(local: Local, expansion: Expansion) -> Sequence[Made | None]:
         rounds.compute_gradients, *args, results=(_room(load.returning_bytes), *results[2:]), work=work
     )
     combined = expansion.add(rounds.combine, inbound, results=results[:2], work=load.permuting(0))
-    return [*combined, *(made if meta else None for meta, made in zip(results[2:], gradients, strict=True))]
-
-
-def _results(local: Local) -> list[TensorMeta | None]:
-    return [meta and TensorMeta(local.result_shape(i), meta.dtype) for i, meta in enumerate(local.call.results)]
+    return [*combined, *gradients]
 
 
 def _room(size_bytes: Size) -> TensorMeta:

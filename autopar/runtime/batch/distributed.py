@@ -42,7 +42,7 @@ def watching(found: Callable[[str], None], *, with_questions: bool) -> AbstractC
     return before_group_use(look)
 
 
-def mentioned(model: nn.Module) -> str | None:
+def mentioned(model: nn.Module, trusted: tuple[str, ...]) -> str | None:
     """A function of ``torch.distributed`` that forward's code may reach. Tracing tells that only as far as it gets."""
     pending = [(inspect.getattr_static(module, "forward"), module) for module in model.modules()]
     pending += [(type(module).forward, module) for module in model.modules()]
@@ -54,7 +54,7 @@ def mentioned(model: nn.Module) -> str | None:
         if source.startswith(_PACKAGE) and value.__name__.startswith((*_QUESTIONS[:2], *_COLLECTIVES)):
             return value.__name__
         if (
-            source.partition(".")[0] not in (*_OWN, "transformers", *sys.stdlib_module_names)
+            source.partition(".")[0] not in (*_OWN, *trusted, *sys.stdlib_module_names)
             and (value, type(owner)) not in seen
         ):
             seen.add((value, type(owner)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, NamedTuple
@@ -117,12 +117,19 @@ class Batcher:
             alike = guess if low.rest == high.rest else self._padded(call, guess) if low.rows else None
             if alike is not None:
                 counts = guess.counts * comm.size if low.rows == high.rows else comm.gather_objects(guess.counts[0])
-                shapes = [list(shape) for shape in alike.shapes]
-                for index, dim in guess.dims.items():
-                    shapes[index][dim] = sum(counts)
-                if alike is guess:
-                    return call, self._batch(names, BatchSpec(shapes, tuple(counts), guess.dims))
-                return call, self._batch(names, replace(alike, shapes=shapes, counts=tuple(counts)))
+                return call, self._batch(names, _with_counts(guess, alike, counts))
+        return self._compare_inputs(call, read, optional, guess, unsure)
+
+    def _compare_inputs(
+        self,
+        call: Invocation[Any],
+        read: Callable[..., Invocation[Any]],
+        optional: Sequence[str],
+        guess: BatchSpec,
+        unsure: Collection[int],
+    ) -> tuple[Invocation[Any], Batch | RankMismatchError | None]:
+        """The slow end of ``meet``, in which every rank learns every other's names, shapes and checksums."""
+        names, comm, is_exact = call.kind.names, self._comm, call.kind.key.options.keeps_rows_apart
         rows = {*guess.dims, *guess.ragged}
         sums = [
             _checksum(x, i in unsure or (is_exact and (i not in rows or len(x) == 1)))
@@ -282,6 +289,16 @@ def _with(holder: Any, path: Sequence[str], tensor: Tensor) -> Any:
     elif (changed := copy.copy(holder)) is not None:
         object.__setattr__(changed, key, _with(getattr(holder, key, None), rest, tensor))
     return changed
+
+
+def _with_counts(guess: BatchSpec, alike: BatchSpec, counts: Sequence[int]) -> BatchSpec:
+    """The batch of ranks that pass so many rows each, and otherwise the shapes of ``alike``."""
+    shapes = [list(shape) for shape in alike.shapes]
+    for index, dim in guess.dims.items():
+        shapes[index][dim] = sum(counts)
+    if alike is guess:
+        return BatchSpec(shapes, tuple(counts), guess.dims)
+    return replace(alike, shapes=shapes, counts=tuple(counts))
 
 
 def _checksum(leaf: Tensor, at_any_cost: bool) -> int | None:

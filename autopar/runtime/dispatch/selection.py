@@ -37,7 +37,7 @@ _MAX_NESTED_COMPILATIONS = 6
 _logger = logging.getLogger("autopar")
 
 
-class _Choice(NamedTuple):
+class _RankChoice(NamedTuple):
     is_known: bool
     serial: int = 0
     """Of the compilation that this rank would run."""
@@ -126,15 +126,15 @@ class Selector:
             sized.binding = binding
         return Selection(binding, choice.seed, order)
 
-    def _share(self, binding: Binding | None, sized: SizedCall, common: dict[str, Tensor]) -> _Choice:
+    def _share(self, binding: Binding | None, sized: SizedCall, common: dict[str, Tensor]) -> _RankChoice:
         """The ranks' common choice, with the first one's seed and the largest load."""
-        own = _Choice(is_known=False)
+        own = _RankChoice(is_known=False)
         if binding:
             # The generator moves on only once it is sure that a random program runs.
             compiled = binding.compiled
             draws = compiled.program.is_random and self._comm.index == 0
             seed = _draw_seed(torch.default_generator.clone_state()) if draws else 0
-            own = _Choice(True, compiled.serial, seed, *compiled.load(binding), 0, self._history.is_audit_due())
+            own = _RankChoice(True, compiled.serial, seed, *compiled.load(binding), 0, self._history.is_audit_due())
         own = own._replace(data=self._data.message(common))
         low, high = agreement.extremes(self._comm, sized.view, own, sized.code)
         self._data.compare(low.data, high.data)
@@ -224,7 +224,8 @@ class Selector:
                     entry.is_static = True
                 elif isinstance(error, TraceError) and agreement.failed_everywhere(error):
                     self._refuse_pipeline(entry, error)
-                    use = not entry.key.options.is_whole and distributed.mentioned(self._part.module)
+                    trusted = self._part.context.compiler.rank_blind_packages
+                    use = not entry.key.options.is_whole and distributed.mentioned(self._part.module, trusted)
                     reason = f"{error} It may also call torch.distributed's {use}." if use else str(error)
                     entry.untraceable = RunAsPython(reason, is_local=bool(use) and self._comm.size > 1)
                     return entry.untraceable

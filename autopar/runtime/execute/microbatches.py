@@ -16,7 +16,7 @@ from autopar.ir.schedules import Action
 from autopar.job.comm.messages import Wait
 from autopar.ops.kernels.random import mix
 from autopar.runtime.execute.routing import Routing
-from autopar.runtime.execute.transfers import Kept, Totals, share_gradients
+from autopar.runtime.execute.transfers import KeptGathers, Totals, share_gradients
 
 MICROBATCHES = "#microbatches"
 _JOINS: dict[str, Any] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum, "logsumexp": torch.logaddexp}
@@ -36,7 +36,7 @@ class Microbatches:
         self._gradients: dict[str, Tensor] = {}
         chunks = range(self._program.stage, self._pipeline.chunks, self._pipeline.stages)
         self._shared: dict[int, State] = {
-            chunk: {KEPT: Kept(), SUMS: Totals(self._gradients, self._pipeline.stages > 1)} for chunk in chunks
+            chunk: {KEPT: KeptGathers(), SUMS: Totals(self._gradients, self._pipeline.stages > 1)} for chunk in chunks
         }
         self._unsent: dict[Envelope, list[Tensor]] = {}
         self._waits: dict[Envelope, Wait] = {}

@@ -29,7 +29,7 @@ class _MappedPending(Pending):
         return self._function(self._pending.wait())
 
 
-class Kept:
+class KeptGathers:
     """The first micro-batch gathers, and the others find the results here."""
 
     def __init__(self) -> None:

@@ -26,12 +26,13 @@ def generate(fallback: eager.Fallback, part: ModelPart, method: Callable[..., An
     leaves, structure = tree.flatten((args, kwargs))
     if any(leaf.device != device for leaf in leaves):
         args, kwargs = tree.unflatten(structure, [leaf.to(device) for leaf in leaves])
+    never_trains, kwargs = part.context.compiler.read_generate(part.module, kwargs)
     with ExitStack() as stack:
         stack.callback(setattr, fallback, "start_generating", None)
         fallback.start_generating = lambda: _start(fallback, part, stack)
-        if not torch.is_grad_enabled() or hasattr(part.module, "generation_config"):
+        if not torch.is_grad_enabled() or never_trains:
             _start(fallback, part, stack)
-        return method(*args, **({**kwargs, "synced_gpus": False} if kwargs.get("synced_gpus") else kwargs))
+        return method(*args, **kwargs)
 
 
 def _start(fallback: eager.Fallback, part: ModelPart, stack: ExitStack) -> None:

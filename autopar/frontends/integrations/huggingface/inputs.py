@@ -35,6 +35,12 @@ def input_hints(module: nn.Module) -> InputHints:
     return {**_HINTS, "input_ids": ids, "decoder_input_ids": ids, ("attention_mask", 2): mask}
 
 
+def read_generate(module: nn.Module, kwargs: dict[str, Any]) -> tuple[bool, dict[str, Any]]:
+    """Ranks serve each other's shards wherever they are, so none needs to wait for the longest answer."""
+    unsynced = {"synced_gpus": False} if kwargs.get("synced_gpus") else {}
+    return hasattr(module, "generation_config"), kwargs | unsynced
+
+
 def _is_stock_decoder(module: Any) -> bool:
     """Such a model generates from left to right, so a token's results cannot depend on what follows it."""
     module = module.get_base_model() if hasattr(type(module), "get_base_model") else module
