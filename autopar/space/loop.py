@@ -22,7 +22,7 @@ from autopar.space.nodes import Op, Read, Value
 from autopar.space.structure import Structure
 
 aten = torch.ops.aten
-_UNEVEN = (2**31 - 1,)
+UNEVEN = (2**31 - 1,)
 """A count of micro-batches that divides nothing, so that equal splits have one spelling and the proof holds for all."""
 _LINEAR_BESIDE_CONSTANTS = (
     *(aten.masked_fill, aten.where, aten.index_put, aten.index_add, aten.scatter, aten.scatter_add, aten.slice_scatter),
@@ -284,7 +284,7 @@ class Loop:
         if key not in self._options:
             splits = [split for split, role in key[1] if role is Role.ROWS and split.size == self.rows]
             pieces = [Piece(*split) for split in op.operator.usable(splits)]
-            self._options[key] = list(filter(None, (op.operator.option((p,), _UNEVEN, (0,)) for p in pieces)))
+            self._options[key] = list(filter(None, (op.operator.option((p,), UNEVEN, (0,)) for p in pieces)))
         return self._options[key]
 
     def _check_results(self) -> None:

@@ -14,19 +14,17 @@ from autopar.ops.rules.letters import aten
 from autopar.ops.rules.options import Option, Piece
 from autopar.passes.picks import is_arange
 from autopar.space.factors import Factors, Role
+from autopar.space.loop import UNEVEN
 from autopar.space.nodes import Op, Value
 from autopar.space.signature import Signature
 from autopar.space.structure import structure
-
-_UNEVEN = (2**31 - 1,)
-"""A count of pieces that divides nothing, so that equal splits have one spelling."""
 
 
 def order_reader(joint: Joint) -> str | None:
     """What may depend on the rows' order, in words; ``None`` if nothing does, forward or backward."""
     known = structure(joint)
-    nodes, signature = known.nodes, Signature(known, _UNEVEN, local_batch=True)
-    reordered = {end: signature.given[end].normalized(_UNEVEN) for end in signature.places if isinstance(end, Value)}
+    nodes, signature = known.nodes, Signature(known, UNEVEN, local_batch=True)
+    reordered = {end: signature.given[end].normalized(UNEVEN) for end in signature.places if isinstance(end, Value)}
     options: dict[tuple, list[Option]] = {}
 
     for op in nodes.all_ops:
@@ -36,7 +34,7 @@ def order_reader(joint: Joint) -> str | None:
         if option := next((each for each in options[key] if list(map(_split, each.inputs)) == given), None):
             reordered.update((y, spec) for y in op.values() if (spec := _split(option.outputs[y.index])))
         elif _reads_own_row(op, given):
-            reordered[op.result] = signature.rows_spec(op.result.meta.shape, (0, 1, 1), (0,), _UNEVEN)
+            reordered[op.result] = signature.rows_spec(op.result.meta.shape, (0, 1, 1), (0,), UNEVEN)
         elif any(given):
             return f"{op.node.target} in {op.module}" if op.module else str(op.node.target)
     # An unused input with a gradient stands for an output, whose gradient is in that output's order.
@@ -50,7 +48,7 @@ def order_reader(joint: Joint) -> str | None:
 def _row_options(op: Op, factors: Factors, signature: Signature) -> Iterator[Option]:
     splits = [split for split, role in factors.splits(op) if role is Role.ROWS and split.size == signature.rows]
     for split in op.operator.usable(splits):
-        option = op.operator.option((Piece(*split),), _UNEVEN, (0,))
+        option = op.operator.option((Piece(*split),), UNEVEN, (0,))
         if option and split.letter not in op.operator.rule.contiguous:
             yield option
 
@@ -61,7 +59,7 @@ def _reads_own_row(op: Op, given: list[ShardingSpec | None]) -> bool:
         return False
     (base, numbers, *others), indices = op.operands, op.template[0][1]
     rows, ndim = base.meta.shape[0], max(index.meta.ndim for index in op.operands[1:])
-    if None in indices or given[0] != ShardingSpec.split(base.meta.ndim, 0, (0,)).normalized(_UNEVEN):
+    if None in indices or given[0] != ShardingSpec.split(base.meta.ndim, 0, (0,)).normalized(UNEVEN):
         return False
     is_column = numbers.meta.shape == (rows, *[1] * (ndim - 1)) and is_arange(numbers.node)
     return is_column and all(x.meta.shape[:1] == (1,) or x.meta.ndim < ndim for x in others)

@@ -26,7 +26,7 @@ from autopar.frontends.trainers.subclass import insert_base
 from autopar.job.preemption import all_ranks
 from autopar.runtime.module import ParallelModule
 from autopar.state.checkpoint.saving import full_state_dict
-from autopar.state.checkpoint.weights import Savers
+from autopar.state.checkpoint.weights import CheckpointRanks
 from autopar.state.optim.master_state import carry_masters
 from autopar.state.parameters.masters import follow
 from autopar.state.parameters.precision import in_model_dtypes
@@ -182,7 +182,7 @@ class AttachedAccelerator(Accelerator):
 
         if input_dir is not None:
             finish = functools.partial(finish_replacing, Path(input_dir).expanduser())
-            Savers(all_ranks()).on_first_rank(f"load {input_dir}", finish)
+            CheckpointRanks(all_ranks()).on_first_rank(f"load {input_dir}", finish)
         with self._without_optimizers() as optimizers, self.register_load_state_pre_hook(read):
             super().load_state(input_dir, *args, **kwargs)
 

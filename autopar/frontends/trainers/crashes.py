@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from autopar.job.preemption import all_ranks
-from autopar.state.checkpoint.weights import Savers
+from autopar.state.checkpoint.weights import CheckpointRanks
 
 _UNFINISHED, _FINISHED = ".saving", ".saved"
 
@@ -34,7 +34,7 @@ def last_whole(folder: str | bool | None, run: Path) -> str | bool | None:
 @contextmanager
 def replacing(folder: Path) -> Iterator[Path]:
     """Where to write Accelerate's files. Over earlier ones, that is a folder inside, which one rename then commits."""
-    ranks, what, unfinished = Savers(all_ranks()), f"save to {folder}", folder / _UNFINISHED
+    ranks, what, unfinished = CheckpointRanks(all_ranks()), f"save to {folder}", folder / _UNFINISHED
 
     def prepare() -> bool:
         finish_replacing(folder)

@@ -22,7 +22,7 @@ from autopar.job.comm import agreement
 from autopar.job.comm.communicator import Comm
 from autopar.state.checkpoint.files import blocks_of
 from autopar.state.checkpoint.striping import Stripe, is_worthwhile, largest_page_bytes, write_stripes
-from autopar.state.checkpoint.weights import Savers
+from autopar.state.checkpoint.weights import CheckpointRanks
 from autopar.state.tensors.conversion import local_in
 from autopar.state.tensors.interface import to_global
 from autopar.state.tensors.placements import layout_of
@@ -35,7 +35,7 @@ def save_whole(value: Any, path: str | os.PathLike[str], comm: Comm, writes: boo
     pickled, tensors = agreement.everywhere(comm, doing, lambda: outline(value), CheckpointError)
     shapes = [tuple(tensor.shape) for tensor in tensors if isinstance(tensor, DTensor)]
     agreement.require_equal(comm, {"step": doing, "tensors to save": str(shapes)})
-    least_bytes = comm.size * largest_page_bytes(Savers(comm))
+    least_bytes = comm.size * largest_page_bytes(CheckpointRanks(comm))
     large = {n: x for n, x in enumerate(tensors) if isinstance(x, DTensor) and x.numel() * x.itemsize >= least_bytes}
     # Lightning would resume from any file that has a checkpoint's name in its own.
     target = Path(path).absolute()
@@ -74,7 +74,7 @@ def _publish(partial: Path, target: Path) -> None:
 
 def _fill(own_path: Path, holes: dict[int, DTensor], comm: Comm, what: str) -> None:
     """Each rank writes some rows of each tensor to the first rank's file, and adds their share to its checksum."""
-    ranks, shares = Savers(comm), [0] * len(holes)
+    ranks, shares = CheckpointRanks(comm), [0] * len(holes)
     path, offsets = ranks.on_first_rank(what, lambda: (own_path, offsets_in_archive(str(own_path), holes)))
 
     def blocks(place: int, rows: Tensor, following_bytes: int) -> Iterator[bytearray]:

@@ -18,6 +18,7 @@ from typing import Any
 
 from torch import Tensor
 
+from autopar.base import serialization
 from autopar.base.errors import CheckpointError
 from autopar.state.checkpoint.files import MAX_JSON_BYTES, write_file
 
@@ -35,11 +36,9 @@ def holds_checkpoint(folder: Path) -> bool:
 def read_json(path: Path) -> Any:
     if not path.is_file():
         raise CheckpointError(f"The file {path} is missing.")
-    if path.stat().st_size > MAX_JSON_BYTES:
-        raise CheckpointError(f"{path} is larger than the limit of {MAX_JSON_BYTES >> 20} MiB.")
     try:
-        return json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
+        return serialization.read_json(path, MAX_JSON_BYTES)
+    except ValueError as error:
         raise CheckpointError(f"{path} is truncated or damaged: {error}.") from None
 
 

@@ -21,7 +21,7 @@ from autopar.job.comm.communicator import Comm
 from autopar.state.checkpoint import background, folder, optimizers
 from autopar.state.checkpoint.shards import Outgoing
 from autopar.state.checkpoint.values import encode
-from autopar.state.checkpoint.weights import ModelTensors, Savers
+from autopar.state.checkpoint.weights import CheckpointRanks, ModelTensors
 from autopar.state.optim.guards import parameters_of
 from autopar.state.parameters.masters import follow
 from autopar.state.parameters.precision import model_dtype
@@ -53,14 +53,14 @@ def save(
     has_room = background.has_room(parts, weights.comm)
     if has_room:
         parts.update(weights.on_each_rank(what, lambda: background.snapshot(parts)))
-    ranks = Savers(weights.comm and weights.comm.for_background)
+    ranks = CheckpointRanks(weights.comm and weights.comm.for_background)
     future = background.start(lambda: _write(ranks, what, target, parts, contents))
     if not has_room:
         background.wait()
     return future
 
 
-def _write(ranks: Savers, what: str, target: Path, parts: dict[str, Tensor], contents: dict[str, Any]) -> None:
+def _write(ranks: CheckpointRanks, what: str, target: Path, parts: dict[str, Tensor], contents: dict[str, Any]) -> None:
     try:
         with contextlib.ExitStack() as stack:
             stamp = ranks.on_first_rank(what, lambda: stack.enter_context(folder.writing(target)))

@@ -22,7 +22,7 @@ from torch import Tensor
 
 from autopar.job.comm import agreement
 from autopar.job.comm.communicator import Comm
-from autopar.state.checkpoint.weights import Savers
+from autopar.state.checkpoint.weights import CheckpointRanks
 
 MIN_BYTES = 1 << 30
 """Less is quick enough through one rank."""
@@ -40,11 +40,11 @@ def is_worthwhile(comm: Comm | None, tensors: Iterable[Tensor]) -> bool:
     return comm is not None and comm.size > 1 and sum(x.numel() * x.itemsize for x in tensors) >= MIN_BYTES
 
 
-def largest_page_bytes(ranks: Savers) -> int:
+def largest_page_bytes(ranks: CheckpointRanks) -> int:
     return max(agreement.gather(ranks.comm, "comparing pages", mmap.PAGESIZE))
 
 
-def write_stripes(ranks: Savers, what: str, batches: Iterable[Callable[[], Iterable[Stripe]]]) -> None:
+def write_stripes(ranks: CheckpointRanks, what: str, batches: Iterable[Callable[[], Iterable[Stripe]]]) -> None:
     """Getting the next of ``batches`` may communicate, and calling it may not. A failure is raised on all ranks."""
     page_bytes = largest_page_bytes(ranks)
     heads: list[Stripe] = []

@@ -23,7 +23,7 @@ from autopar.state.tensors.sources import TensorSource
 T = TypeVar("T")
 
 
-class Savers:
+class CheckpointRanks:
     """The ranks that save or load together; ``comm`` is ``None`` if this process does alone."""
 
     def __init__(self, comm: Comm | None) -> None:
@@ -38,7 +38,7 @@ class Savers:
         return agreement.on_first_rank(self.comm, _doing(what), lambda: _explained(what, work), CheckpointError)
 
 
-class ModelTensors(Savers):
+class ModelTensors(CheckpointRanks):
     """A model's tensors, and the ranks that hold them.
 
     ``persistent`` is what ``state_dict`` lists, and ``transient`` the other buffers. A tie has all its names.
