@@ -17,6 +17,7 @@ from autopar.ops.kernels import float8
 from autopar.ops.kernels.experts.operators import experts, experts_backward
 from autopar.ops.kernels.head import head_loss
 from autopar.ops.kernels.losses import row_logsumexp
+from autopar.ops.kernels.scores import token_scores
 from autopar.passes.editor import Editor, InsertionPoint, is_backward, value
 
 aten = torch.ops.aten
@@ -122,7 +123,8 @@ def _heads(editor: Editor) -> set[fx.Node]:
     """The last products of a model that looks tokens up or has classes. Their logits need the precision."""
     if not any(editor.calls(aten.embedding.default, row_logsumexp)):
         return set()
-    products = {node for node in editor.calls(aten.mm.default, aten.addmm.default, head_loss) if not is_backward(node)}
+    calls = editor.calls(aten.mm.default, aten.addmm.default, head_loss, token_scores)
+    products = {node for node in calls if not is_backward(node)}
     feeding: set[fx.Node] = set()
     for node in reversed(editor.joint.graph.nodes):
         if node in products or node in feeding:

@@ -12,6 +12,7 @@ from autopar.ir.interpret import ancestors, run
 from autopar.ir.trace import Trace
 from autopar.ops.kernels.attention import TENSORS
 from autopar.ops.kernels.head import Head, head_loss
+from autopar.ops.kernels.scores import token_scores
 from autopar.passes.attention import settings_of
 from autopar.passes.masks import HIDDEN_KEY
 
@@ -37,8 +38,8 @@ def note_counts(trace: Trace, inputs: Mapping[int, Tensor]) -> None:
 
     counts = {}
     for node in padded.joint.graph.nodes:
-        if node.target is head_loss:
-            counts[node.name] = count(Head(*node.args).counted, True)
+        if node.target in (head_loss, token_scores):
+            counts[node.name] = count(node.args[Head._fields.index("counted")], True)
         elif node.target in TENSORS:
             counts[node.name] = count(settings_of(node).key_groups, False)
     for node in trace.joint.graph.nodes:

@@ -44,7 +44,9 @@ def other_models(folder, is_thorough):
     def train(kind, labels, is_one_graph=True, **settings):
         def collate(rows):
             ids = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, rows)), batch_first=True)
-            return {"input_ids": ids, "attention_mask": (ids > 0).long(), "labels": labels(ids)}
+            ids = torch.nn.functional.pad(ids, (0, 14 - ids.shape[1])) if "Question" in kind else ids
+            targets = labels(ids) if "Question" in kind else {"labels": labels(ids)}
+            return {"input_ids": ids, "attention_mask": (ids > 0).long(), **targets}
 
         def trainer(name):
             model = llama(kind=kind, **settings)
@@ -61,8 +63,13 @@ def other_models(folder, is_thorough):
     def some_tokens(ids):
         return ids.masked_fill((ids == 0) | (ids % 3 == 0), -100)
 
+    def answers(ids):
+        """Some lie past the end."""
+        return {"start_positions": ids[:, 0] % 3, "end_positions": 5 + ids[:, 1] % 12 * torch.arange(len(ids))}
+
     still = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
     if not is_thorough:
+        train("BertForQuestionAnswering", answers, **still)
         assert train("BertForMaskedLM", some_tokens, **still)
         train("LlamaForSequenceClassification", lambda ids: ids[:, 0] % 2, is_one_graph=False)
         return
@@ -70,7 +77,7 @@ def other_models(folder, is_thorough):
     assert train("BertForSequenceClassification", lambda ids: ids[:, 0] / 9, num_labels=1, **still)
     sizes = {f"{side}coder_{name}": 2 for side in ("en", "de") for name in ("layers", "attention_heads", "ffn_dim")}
     assert train("BartForConditionalGeneration", some_tokens, dropout=0.0, **sizes)
-    train("LlamaForSequenceClassification", lambda ids: ids[:, 0] % 2)
+    assert train("LlamaForSequenceClassification", lambda ids: ids[:, 0] % 2)
 
 
 @pytest.mark.parametrize("is_thorough", [False, pytest.param(True, marks=pytest.mark.slow)])

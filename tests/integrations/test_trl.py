@@ -1,4 +1,5 @@
 import importlib.util
+from functools import partial
 
 import pytest
 import torch.distributed as dist
@@ -16,11 +17,11 @@ def saved_model(folder):
 
 
 def assert_compiled_whole(model):
-    """The decoder is one graph, and is not compiled again at each step."""
-    assert len(model._context.part_plans) == 1 and len(model.plans) <= 4
+    """With its head, and not again at each step."""
+    assert not model._context.has_run_python and len(model.plans) <= 4
 
 
-def sft(folder, lora=False, tolerance=1e-4, **settings):
+def sft(folder, lora=False, tolerance=1e-4, model=llama, bonus=0.0, **settings):
     import datasets
     import peft
     import trl
@@ -28,14 +29,36 @@ def sft(folder, lora=False, tolerance=1e-4, **settings):
     data = datasets.Dataset.from_dict({"text": texts(64)})
     settings = {"gradient_accumulation_steps": 2, "pad_to_multiple_of": None, "max_length": 24, **settings}
 
+    class Exploring(trl.SFTTrainer):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            found = model(**inputs, fused_lm_head=True, use_cache=False, num_items_in_batch=7)
+            return found.loss - bonus * found.entropy.square().sum()
+
     def make(name):
         adapters = peft.LoraConfig(r=2, target_modules="all-linear") if lora else None
         args = arguments(folder / name, trl.SFTConfig, eval_strategy="steps", eval_steps=3, **settings)
         held_out = data.select(range(8))
-        return trl.SFTTrainer(llama(), args, None, data, held_out, tokenizer(), peft_config=adapters)
+        kind = Exploring if bonus else trl.SFTTrainer
+        return kind(model(), args, None, data, held_out, tokenizer(), peft_config=adapters)
 
     ours, _ = beside_ddp(make, tolerance)
     assert_compiled_whole(ours.model_wrapped)
+    assert "packing" in settings or "padding_free" in settings or "widths" in ours.model_wrapped.plans[0].decisions
+
+
+def reward(folder):
+    import datasets
+    import trl
+
+    data = datasets.Dataset.from_dict({name: texts(16, seed) for seed, name in enumerate(("chosen", "rejected"))})
+
+    def make(name):
+        model = llama(kind="LlamaForSequenceClassification", num_labels=1)
+        return trl.RewardTrainer(model, arguments(folder / name, trl.RewardConfig), None, data, None, tokenizer())
+
+    ours = beside_ddp(make)[0].model_wrapped
+    assert_compiled_whole(ours)
+    assert "widths" in ours.plan.decisions
 
 
 def dpo(folder, lora=False, **settings):
@@ -86,7 +109,7 @@ def run(cases, folder):
 
 
 def test_sft_with_and_without_packing_dpo_and_grpo_log_what_ddp_logs(tmp_path):
-    on_job(run, 2, [(sft, {}), (sft, {"packing": True}), (dpo, {}), (grpo, {})], tmp_path)
+    on_job(run, 2, [(sft, {}), (sft, {"packing": True}), (dpo, {"use_weighting": True}), (grpo, {})], tmp_path)
 
 
 @pytest.mark.slow
@@ -94,6 +117,12 @@ def test_sft_with_and_without_packing_dpo_and_grpo_log_what_ddp_logs(tmp_path):
     "case",
     [
         (sft, {"lora": True}),
+        (sft, {"model": partial(llama, kind="MixtralForCausalLM", num_local_experts=3, router_aux_loss_coef=0.3)}),
+        (
+            sft,
+            {"model": partial(llama, kind="Gemma2ForCausalLM", head_dim=8, final_logit_softcapping=2.0), "bonus": 0.1},
+        ),
+        (reward, {}),
         (sft, {"padding_free": True, "max_length": None}),
         (sft, {"bf16": True, "learning_rate": 0.01, "tolerance": 5e-2}),
         (dpo, {"lora": True}),

@@ -2,7 +2,7 @@
 
 import torch
 
-from autopar.ops.kernels import activations, head, losses, norms, packing, recurrent, tables
+from autopar.ops.kernels import activations, head, losses, norms, packing, recurrent, scores, tables
 from autopar.ops.kernels.attention import attention, attention_backward
 from tests.rules.quantized_samples import quantized_products
 from tests.rules.samples import direct, ids, mask, t, unit
@@ -40,6 +40,8 @@ def fused_head():
     given = t(7, 4), t(5, 4), t(5), ids(5, 7), mask(7)
     yield direct(head.head_loss, *given, None, None, None, None, 0.0, 1.0, [False] * 4)
     yield direct(head.head_loss, *given, t(5), t(7), t(7), t(7), 0.5, 2.0, [True] * 4)
+    yield direct(scores.token_scores, *given, 0.5, 2.0, [True] * 5)
+    yield direct(scores.entropy_gradients, *given[:3], t(7), given[4], 0.5, 2.0)
     yield direct(head.rescaled, t(7, 2), t(), torch.float64)
 
 

@@ -8,6 +8,7 @@ and a rank takes the mean of its own. Its gradients are then DDP's, whatever eac
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -18,6 +19,7 @@ from torch import nn
 from autopar.base.progress import show
 from autopar.frontends.integrations.losses import with_loss_shares
 from autopar.frontends.integrations.models import keep_one_input_hook, language_models, with_row_weights
+from autopar.frontends.integrations.token_scores import scored
 from autopar.plan.report.text import briefly
 from autopar.runtime.context import ModelContext
 
@@ -63,6 +65,8 @@ class Calls:
         is_counted = self.shares_count and kwargs.get("num_items_in_batch") is not None
         is_plain = model is not None and model.has_plain_loss(kwargs)
         wants_whole = context.options.fallback == "whole" or context.comm.size == 1
+        if result := scored(functools.partial(run, args, own_losses=not wants_whole), module, kwargs):
+            return result
         may_share = is_plain and is_counted and self.only_sums_losses
         wants_rows = not wants_whole or (is_counted and context.comm.size > 1)
         if model and is_plain and model.weighs_rows and wants_rows and not may_share:

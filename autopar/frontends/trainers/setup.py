@@ -17,6 +17,7 @@ from autopar.frontends import api
 from autopar.frontends.compiler import MeshCompiler
 from autopar.frontends.integrations.calls import Calls
 from autopar.frontends.integrations.losses import offer_row_terms
+from autopar.frontends.integrations.token_scores import offer_token_scores
 from autopar.job.mesh import init_mesh
 from autopar.plan.options import parse_options
 from autopar.runtime.dispatch.redirect import context_of
@@ -62,6 +63,7 @@ class Setup:
             options.update(optimizer_states=0, accumulation=1)
         mesh, outputs = options.pop("mesh", None), options.pop("outputs", None)
         _join(device, ranks)
+        offer_token_scores(model)
         if ranks > 1:
             offer_row_terms(model)
         compiled = api.compile_with(model, mesh, None, options, follows_autocast=self.precision is not None)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from autopar.ir.layout.sizes import Size, product
+from autopar.ops.kernels import scores
 from autopar.ops.kernels.head import Head, head_loss, rescaled, rescaled_in_place, rows_at_once, split_head_loss
 from autopar.ops.rules.algorithm import Algorithm, Expansion, Given, Made, Traffic, Work
 from autopar.ops.rules.letters import equation_of, present
@@ -56,6 +57,18 @@ def _head_loss(call: Call) -> Rule:
         algorithms=[_SPLIT_CLASSES],
         expand=_expand,
         flops=product((2, _labelled(call, head.x.shape[0]), *head.weight.shape, 1 + sum(head.wanted[1:3]))),
+    )
+
+
+@rule(scores.token_scores, scores.entropy_gradients)
+def _scores(call: Call) -> Rule:
+    x, weight, bias = call.args[:3]
+    is_forward = call.target is scores.token_scores
+    operands = present((x, "t _"), (weight, "_ _"), (bias, "_"), (x, "t"), (x, "t"))
+    return Rule(
+        equation_of(operands, ["t _"] if is_forward else ["t _", "_ _", "_"]),
+        flops=product((2 if is_forward else 6, _labelled(call, x.shape[0]), *weight.shape)),
+        scratch=lambda shapes, _: min(shapes[0][0], scores.ROWS_AT_ONCE) * shapes[1][0] * (14 if is_forward else 22),
     )
 
 

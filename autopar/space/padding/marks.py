@@ -11,8 +11,9 @@ from torch import fx
 from autopar.ir.graph import Joint
 from autopar.ir.packing import Mark, Pick
 from autopar.ops.kernels.attention import attention
-from autopar.ops.kernels.head import Head, head_loss
+from autopar.ops.kernels.head import head_loss
 from autopar.ops.kernels.losses import pick
+from autopar.ops.kernels.scores import token_scores
 from autopar.ops.rules.letters import aten
 from autopar.passes.attention import settings_of
 from autopar.passes.editor import is_dim, value
@@ -24,6 +25,8 @@ from autopar.space.padding.ranges import exactly, is_elementwise, name_of
 SOFTMAXES = (aten._softmax.default, aten._safe_softmax.default)
 _BROADCASTS = (VIEW, aten.unsqueeze.default, aten.expand.default)
 _CARRIERS = (*_BROADCASTS, aten.squeeze.dim, CLONE, CAST)
+_TARGETS = {head_loss: 3, token_scores: 3, pick: 1}
+"""Where each loss takes its labels."""
 _SHIFTED = (aten.slice.Tensor, (aten.constant_pad_nd.default, "input", [0, "shift"], "fill"), "dim", "shift", "_")
 _FROM_THE_FRONT = (aten.where.self, (aten.lt.Scalar, "index", 0), (ADD, "index", "length"), "index")
 _PICKS: dict[Pick, Any] = {
@@ -55,8 +58,8 @@ class Marks:
         # Labels alone do not show that rows are padded, and a call without groups has faster kernels.
         if self.found or any(value(node.args[0]).shape[2] != value(node.args[1]).shape[2] for node in attended):
             for node in calls:
-                if node.target in (head_loss, pick):
-                    self._add(_flags_of(Head(*node.args).target if node.target is head_loss else node.args[1])[1])
+                if node.target in _TARGETS:
+                    self._add(_flags_of(node.args[_TARGETS[node.target]])[1])
                 elif node.target is aten.gather.default and (found := self.picked(node)):
                     self._add([(found[1], True)])
 

@@ -162,7 +162,7 @@ _PICKS = ("index", "index_select", "gather", "topk", "sort", "amax", "amin")
 _FACTORS = {
     "float8_quantize": [["x"]],
     **{name: [["grad"]] for name in ("float8_input_gradient", "float8_weight_gradient")},
-    "head_loss": [["counted"]],
+    **{name: [["counted"]] for name in ("head_loss", "token_scores", "entropy_gradients")},
     "cross_entropy_gradient": [["softmax_scale", "target_scale", "smooth_scale"]],
     **{name: [["self"]] for name in ("sum", "any", "count_nonzero")},
     "native_dropout": [["input"]],
