@@ -46,9 +46,8 @@ class LanguageModel:
 
     def through_loss_function(self, kwargs: dict[str, Any]) -> dict[str, Any]:
         """Liger's forward passes it by, unless told to make the logits."""
-        is_passed_by = (
-            is_ligers(self._model.forward) and "skip_logits" in inspect.signature(self._model.forward).parameters
-        )
+        forward = inspect.unwrap(self._model.forward)
+        is_passed_by = is_ligers(forward) and "skip_logits" in inspect.signature(forward).parameters
         return {**kwargs, "skip_logits": False} if is_passed_by and not kwargs.get("return_token_accuracy") else kwargs
 
     def without_boundaries(self, kwargs: dict[str, Any]) -> dict[str, Any]:
