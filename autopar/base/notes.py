@@ -28,7 +28,7 @@ class ShardNotes:
     on_device: Tensor | None = None
     """The values of an offloaded gradient that has not come to the host. The shard's own are stale."""
     copy: Tensor | None = None
-    """An offloaded master on the device, as forward takes it."""
+    """A master on the device, as forward takes it."""
 
 
 def notes_of(shard: Tensor) -> ShardNotes | None:

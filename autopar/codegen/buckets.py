@@ -144,7 +144,8 @@ class _Placer:
             key = (
                 tuple(step[:2] for step in shipment.steps),
                 (shipment.source.dtype, shipment.wire_dtype, shipment.result.dtype),
-                (shipment.policy.offload, shipment.policy.defer if role == "reduce" else self._is_kept(shipment)),
+                (shipment.policy.offload, shipment.policy.crosses_link(role)),
+                shipment.policy.defer if role == "reduce" else self._is_kept(shipment),
             )
             size_bytes = self._size_bytes(shipment) if shipment.steps else 0
             limit = math.inf if is_in_the_way and not shipment.policy.offload else self._settings.bucket_bytes
@@ -175,6 +176,7 @@ class _Placer:
             first.wire_dtype,
             first.result.dtype,
             first.policy.offload,
+            stays=first.policy.offload and not first.policy.crosses_link(role),
             deferrable=role == "reduce" and first.policy.defer,
         )
         through = (Given.SUMS,) if role == "reduce" else (Given.KEPT,) if self._is_kept(first) else ()

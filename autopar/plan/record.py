@@ -13,6 +13,7 @@ from pydantic import Field
 
 from autopar.base.serialization import Count, NotNegative, Unbounded, Whole, stored_as
 from autopar.ir.layout.spec import MeshShape, ShardingSpec
+from autopar.ir.residency import Residency
 from autopar.job.hardware.cluster import Cluster
 
 Layout = Annotated[ShardingSpec, stored_as(ShardingSpec.parse, str)]
@@ -48,6 +49,7 @@ class ParamPlan:
     trainable: bool = True
     aliases: tuple[str, ...] = ()
     alternatives: tuple[Alternative, ...] = ()
+    residency: Residency = field(default_factory=Residency)
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,8 @@ class Span:
     """A stretch of one micro-batch's simulated timeline."""
 
     lane: str
-    """``"compute"``, ``"blocking"`` (collectives that compute waits for), ``"gather"`` or ``"reduce"``."""
+    """``"compute"``, ``"blocking"`` (collectives that compute waits for), ``"gather"`` or ``"reduce"``; or the host's
+    ``"to_device"``, ``"to_host"`` or ``"cores"``."""
     label: str
     phase: str
     """``"forward"``, ``"backward"`` or ``"optimizer"``."""
@@ -216,6 +219,7 @@ class PlanRecord:
     def offloaded(self) -> dict[str, int]:
         """``host_memory`` in parts. The state is masters and optimizer state; weights are those without a gradient."""
         trained = {entry.subject for entry in self.collectives if entry.kind == "to_host"}
+        trained |= {name for name, param in self.params.items() if param.residency.keeps_gradient}
         sums = max((self.settings.get("accumulation", 1) > 1) + (self.stages * self.microbatches > 1), 1)
         held = [Counter[bool]() for _ in range(self.stages)]
         for name, param in self.params.items():

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import cache
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,8 +16,10 @@ from autopar.base.errors import OptionError, PlanError, did_you_mean
 from autopar.codegen.lower import stored_dtype
 from autopar.ir.graph import Joint, TensorMeta
 from autopar.ir.layout.spec import MeshShape, ShardingSpec
+from autopar.ir.residency import Residency
 from autopar.plan.options import Options
 from autopar.planner.manual import manual_strategy
+from autopar.planner.state import streaming_bytes
 from autopar.space.blocks import Block
 from autopar.space.groups import Port
 from autopar.space.nodes import Value
@@ -23,8 +27,16 @@ from autopar.space.recompute import LAYERS, LEVELS, Level, elements
 from autopar.space.space import Policy, Space, storages
 from autopar.space.tiles import has_long_rows
 
-Storage = Mapping[str, tuple[ShardingSpec, bool]]
-"""The master layouts, and whether they are offloaded, that an earlier compilation fixed."""
+Storage = Mapping[str, tuple[ShardingSpec, bool | Residency]]
+"""The master layouts, and whether they are offloaded, that an earlier compilation fixed; if it trained them, how."""
+_LEAST_STREAMED_BYTES = 1 << 20
+
+
+class Room(NamedTuple):
+    device_type: str
+    budget: int
+    is_shared: bool
+    """Other plans run on the same budget, and would not know what this one leaves on the device."""
 
 
 class PinError(OptionError, PlanError):
@@ -62,10 +74,11 @@ class Constraints:
     """The options that are left open to the solver."""
 
     def __init__(
-        self, space: Space, options: Options, pins: Mapping[str, ShardingSpec], storage: Storage, device_type: str
+        self, space: Space, options: Options, pins: Mapping[str, ShardingSpec], storage: Storage, room: Room
     ) -> None:
         self._space, self._options, self._pins, self._storage = space, options, pins, storage
         self._strategy = manual_strategy(options.strategy, space.grid)
+        self._room, device_type = room, room.device_type
         can_offload = device_type != "cpu" or bool(options.offload)
         self._is_trial = device_type == "cpu" and can_offload
         """Offload gains nothing on a CPU, so whoever asks for it wants to see it run: the host's levels come first."""
@@ -82,6 +95,10 @@ class Constraints:
         """Whether every reader must take a parameter in its layout in use."""
         self.allowed = [np.ones(len(leader.options), dtype=bool) for leader in space.groups.leaders]
         self._apply_pins()
+        masters_bytes = sum(elements(p.meta, {}) * stored_dtype(p).itemsize for p in space.nodes.gradients)
+        state_bytes = masters_bytes * (2 + options.optimizer_states) / math.prod(space.grid.mesh)
+        self._is_crowded = device_type != "cpu" and (bool(options.offload) or state_bytes > room.budget / 2)
+        """Otherwise little will be offloaded, and more ways to do so would only slow the search."""
         self._policies = cache(self._find_policies)
 
     def restrict(self, group: int | None, keep: Sequence[bool]) -> bool:
@@ -133,17 +150,17 @@ class Constraints:
 
     def policies(self, parameter: Value, is_read_in_backward: bool) -> tuple[Policy, ...]:
         is_released = None if self._released is None else parameter in self._released
-        facts = (parameter.meta, stored_dtype(parameter), self._space.in_use[parameter])
+        is_trained = parameter in self._space.nodes.gradients
+        facts = (parameter.meta, stored_dtype(parameter), self._space.in_use[parameter], is_trained)
         return self._policies(*facts, self._storage.get(parameter.name), is_released, is_read_in_backward)
 
     def _find_policies(
-        self, meta: TensorMeta, stored: torch.dtype, port: Port, settled: tuple[ShardingSpec, bool] | None,
-        is_released: bool | None, is_read_in_backward: bool,
+        self, meta: TensorMeta, stored: torch.dtype, port: Port, is_trained: bool,
+        settled: tuple[ShardingSpec, bool | Residency] | None, is_released: bool | None, is_read_in_backward: bool,
     ) -> tuple[Policy, ...]:  # fmt: skip
         space = self._space
         if settled:
-            spec, offload = settled
-            layouts, offloads = [spec.normalized(space.grid.shape)], [offload]
+            layouts, offloads = [settled[0].normalized(space.grid.shape)], [bool(settled[1])]
             layouts = [layouts[0].with_stages(())] if space.grid.is_staged else layouts
         else:
             layouts, offloads = self._storages(meta, port), list(self._offloads)
@@ -151,11 +168,37 @@ class Constraints:
             keeps: tuple[bool, ...] = (not is_released,)
         else:
             keeps = (False, True) if is_read_in_backward or space.grid.microbatches > 1 else (meta.ndim < 2,)
-        policies = []
+        policies, finest = [], max(len(storage.split_axes) for storage in layouts)
         for keep, offload, storage in product(keeps, reversed(offloads), layouts):
             is_copied = not storage.is_replicated or offload or stored != meta.dtype
-            policies += [Policy(storage, keep or not is_copied, defer, offload) for defer in self._defers(storage)]
+            residencies = [Residency()]
+            if settled and isinstance(settled[1], Residency):
+                residencies = [settled[1]]
+            elif offload and is_trained and len(storage.split_axes) == finest:
+                residencies += self._streamed_or_kept(elements(meta, {}) * stored.itemsize)
+            elif not (offload or is_released) and storage.is_replicated and self._may_keep_cast(stored, meta.dtype):
+                residencies.append(Residency(keeps_copy=True))
+            for residency, defer in product(residencies, self._defers(storage, offload)):
+                is_at_hand = not is_copied or (residency.keeps_copy and storage.is_replicated)
+                policies.append(Policy(storage, keep or is_at_hand, defer, offload, residency))
         return tuple(dict.fromkeys(policies))
+
+    def _streamed_or_kept(self, size_bytes: int) -> list[Residency]:
+        """Only a streamed update makes a copy in passing. The rest is worth keeping for a step of several forwards."""
+        if not self._is_crowded or size_bytes < _LEAST_STREAMED_BYTES:
+            return []
+        # The solver does not see the memory of the pieces, which all streamed parameters share. It must be little.
+        may_stream = streaming_bytes(size_bytes, self._options) <= self._room.budget / 16
+        may_keep = not self._room.is_shared
+        is_summed = may_keep and self._options.accumulation * self._space.grid.microbatches > 1
+        ways = (Residency(*flags) for flags in product((False, may_stream), (False, may_keep), (False, is_summed)))
+        return [way for way in ways if way.streams or is_summed]
+
+    def _may_keep_cast(self, stored: torch.dtype, used: torch.dtype) -> bool:
+        """Stages and float8 read the masters themselves. On a CPU the cast is nothing beside the products."""
+        is_read = self._space.grid.is_staged or self._options.float8
+        is_cast = stored is torch.float32 and used in (torch.bfloat16, torch.float16)
+        return is_cast and not (is_read or self._room.is_shared or self._room.device_type == "cpu")
 
     def suits(self, storage: ShardingSpec, in_use: ShardingSpec) -> bool:
         return self.zero_axes is None or set(storage.split_axes) == self.zero_axes | set(in_use.split_axes)
@@ -172,12 +215,13 @@ class Constraints:
         in_use = {spec for spec, is_allowed in zip(port.specs, allowed, strict=True) if is_allowed}
         return [storage for storage in possible if any(self.suits(storage, spec) for spec in in_use)] or possible
 
-    def _defers(self, storage: ShardingSpec) -> tuple[bool, ...]:
-        if not storage.split_axes or (self._strategy and self._strategy.zero < 2):
+    def _defers(self, storage: ShardingSpec, offload: bool) -> tuple[bool, ...]:
+        """A sum that waits lies on the device. Without ranks to reduce over, ``keeps_gradient`` does that better."""
+        grid, strategy = self._space.grid, self._strategy if self._axes or not offload else None
+        if (not storage.split_axes and (strategy or not offload)) or (strategy and strategy.zero < 2):
             return (True,)
-        grid = self._space.grid
-        repeats = grid.microbatches if grid.is_scheduled else self._options.accumulation
-        return (False, True) if repeats > 1 and not self._strategy else (False,)
+        repeats = grid.microbatches if grid.is_scheduled else self._options.accumulation if self._axes else 1
+        return (False, True) if repeats > 1 and not strategy else (False,)
 
     def _pick_released(self) -> set[Value] | None:
         """The parameters that forward uses first are released first: their copies would be held longest."""

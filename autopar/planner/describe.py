@@ -140,6 +140,7 @@ class _Parameters:
                     trainable=parameter.source.requires_grad,
                     aliases=parameter.source.aliases,
                     alternatives=others[policy],
+                    residency=policy.residency,
                 ),
             )
 

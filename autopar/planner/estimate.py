@@ -108,7 +108,7 @@ class Estimator:
         gather_s = state.gather_s + offload * state.stored / cluster.host_bandwidth
         reduce_s = state.reduce_s + offload * state.trained / cluster.host_bandwidth
         regather_s = gather_s * (d.zero == 3)
-        bandwidth = cluster.host_memory_bandwidth if offload else cluster.memory_bandwidth
+        bandwidth = cluster.host_update_bandwidth if offload else cluster.memory_bandwidth
         passes = 1 if products_add(self._options, count) else 3
         adding_s = 3 * state.trained / bandwidth if d.zero >= 2 else passes * state.unreduced / cluster.memory_bandwidth
         first_s = beside(forward_s, gather_s) + beside(backward_s, regather_s + reduce_s)

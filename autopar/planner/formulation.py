@@ -5,8 +5,9 @@ Times are in µs per optimizer step. To propose plans to the simulator, a step i
     blocking + optimizer + sum over phases of ((1 - overlap) * traffic + max(compute, overlap * traffic))
 
 where *traffic* is the time of parameter gathers and gradient reductions that have compute to hide behind, and
-*blocking* is all other communication. In a step of one forward, the host's update is a third term of that phase's
-maximum. ``peaks`` and ``host`` add the memory rows.
+*blocking* is all other communication. In a step of one forward, the times for which the update fills the host's
+link, cores and memory are more terms of that phase's maximum; otherwise they have a maximum of their own.
+``peaks`` and ``host`` add the memory rows.
 """
 
 from __future__ import annotations
@@ -29,7 +30,7 @@ from autopar.plan.options import Options
 from autopar.planner.builder import CONSTANT, ProblemBuilder, Side
 from autopar.planner.constraints import Constraints, first_use
 from autopar.planner.pricing import MIB, Pricing
-from autopar.planner.state import state_bytes
+from autopar.planner.state import UpdateTimes, state_bytes, update_times
 from autopar.space.chunks import Chunks
 from autopar.space.groups import Port
 from autopar.space.nodes import Op, Value
@@ -40,7 +41,14 @@ from autopar.space.tiles import TILES, positions
 US = 1e6
 BANDS = 4
 PHASES = ("forward", "backward")
-BESIDE = (("compute forward", "hidden forward", "host update", "stores"), ("compute backward", "hidden backward"))
+_UNEVEN = 0.1
+"""The share of the host link's time that a step waits for although both have room, since blocks differ in traffic."""
+_QUEUES = ("to_device", "cores", "memory")
+BESIDE = (
+    ("compute forward", "hidden forward", "stores", *(f"forward's {queue}" for queue in _QUEUES)),
+    ("compute backward", "hidden backward", "gradient stores", "host sums"),
+    tuple(f"update's {queue}" for queue in _QUEUES),
+)
 """Each phase's times that run at once."""
 ON_DEVICE = dict.fromkeys(("blocking", "optimizer", "penalty", "compute forward", "compute backward"), 1.0)
 """The weights of an objective in which all traffic hides as far as the hardware lets it."""
@@ -69,6 +77,9 @@ class ParameterClass:
         """Whether each policy keeps, defers and offloads."""
         return np.array([(policy.keep, policy.defer, policy.offload) for policy in self.policies]).T
 
+    def crosses_link(self, role: str) -> np.ndarray:
+        return np.array([policy.crosses_link(role) for policy in self.policies])
+
     @property
     def meta(self) -> TensorMeta:
         return self.parameters[0].meta
@@ -96,6 +107,15 @@ class Family:
     @property
     def typical(self) -> int:
         return self.blocks[len(self.blocks) // 2]
+
+
+def _spread(policies: list[Policy]) -> list[Policy]:
+    """Each way to offload recurs at even distances, so that device, link and cores have work in every block."""
+    ways = defaultdict(list)
+    for policy in policies:
+        ways[policy.offload and policy.residency].append(policy)
+    places = [((index + 0.5) / len(own), policy) for own in ways.values() for index, policy in enumerate(own)]
+    return [policy for _, policy in sorted(places, key=lambda entry: entry[0])]
 
 
 class Formulation:
@@ -155,7 +175,8 @@ class Formulation:
         policies, levels = {}, [Level("")] * len(self.space.blocks)
         for kind in self.kinds:
             handed = np.repeat(kind.side.entries, np.rint(units[kind.side.choice]).astype(int))
-            policies.update({p.name: kind.policies[i] for p, i in zip(kind.parameters, handed, strict=True)})
+            spread = _spread([kind.policies[index] for index in handed])
+            policies.update(zip((parameter.name for parameter in kind.parameters), spread, strict=True))
         for family in self.families:
             handed = np.repeat(family.side.entries, np.rint(units[family.side.choice]).astype(int))
             for block, index in zip(family.blocks, handed[::-1], strict=True):
@@ -256,16 +277,19 @@ class Formulation:
     def _add_parameter(self, kind: ParameterClass) -> None:
         builder, count = self.builder, len(kind.parameters)
         is_read, is_first, is_last = self._exposure(kind.parameters[0])
-        keep, defer, offload = kind.flags()
+        keep, defer, _ = kind.flags()
         microbatches = self.space.grid.microbatches
         stored_mib = self.pricing.sizes_mib(kind.stored, [policy.storage for policy in kind.policies])
         used, stored = kind.gathered.dtype, kind.stored.dtype
         side, specs = self.side(kind.in_use)
         if is_read:
             times_s = self._transfer_times(kind, specs, lambda master, spec: (master, spec, (stored, used, used)))
-            is_regathered = ~keep & kind.is_read_in_backward
-            self._add_traffic("forward", kind, side, times_s, is_first, np.where(keep, 1 / microbatches, 1))
-            self._add_traffic("backward", kind, side, times_s, is_last, is_regathered)
+            cast_s = stored_mib * MIB * (1 + used.itemsize / stored.itemsize) / self.cluster.memory_bandwidth
+            times_s[1] -= (cast_s * [p.residency.keeps_copy and used != stored for p in kind.policies])[:, None]
+            shares = (np.where(keep, 1 / microbatches, 1), ~keep & kind.is_read_in_backward)
+            for phase, share, is_exposed in zip(PHASES, shares, (is_first, is_last), strict=True):
+                self._add_traffic(phase, kind, side, times_s, is_exposed, share)
+                self._add_link(f"hidden {phase}", kind, stored_mib * kind.crosses_link("gather") * share, is_exposed)
         unsuited = [[not self.constraints.suits(p.storage, spec) for spec in specs] for p in kind.policies]
         if not np.all(unsuited, axis=0).any():
             builder.add_pair("penalty", kind.side, side, np.array(unsuited) * PENALTY_US)
@@ -280,12 +304,11 @@ class Formulation:
         times_s = self._transfer_times(
             kind, specs, lambda master, spec: (spec, master, (made, wire if spec.partial else stored, stored))
         )
-        self._add_traffic("backward", kind, side, times_s, is_first, np.where(defer, self._deferred_share, 1))
-        bandwidth = np.where(offload, self.cluster.host_memory_bandwidth, self.cluster.memory_bandwidth)
-        updated_mib = state_bytes(stored_mib, stored, True, self.options).updated
-        is_queued = offload & (self.cluster.overlap > 0 and microbatches * self.options.accumulation == 1)
-        builder.add("optimizer", kind.side, ~is_queued * count * updated_mib * MIB / bandwidth * US)
-        builder.add("host update", kind.side, is_queued * count * (updated_mib + stored_mib) * MIB / bandwidth * US)
+        reducing = np.where(defer, self._deferred_share, 1)
+        self._add_traffic("backward", kind, side, times_s, is_first, reducing)
+        crosses = kind.crosses_link("reduce")
+        self._add_link("gradient stores", kind, stored_mib * crosses * reducing, is_first)
+        self._add_update(kind, stored_mib)
         # Each gradient but the first is added to the others: before a reduction that is put off, after any other.
         # A product that makes a gradient which stays as it is only reads their sum as well.
         is_added = maker_of(gradient) is torch.ops.aten.mm.default and made == wire == stored
@@ -295,7 +318,10 @@ class Formulation:
         )
         passes = 1 if is_added else 2 + made.itemsize / stored.itemsize
         unreduced_s = passes * self.pricing.sizes_mib(kind.stored, specs) * MIB / self.cluster.memory_bandwidth
-        reduced_s = (3 * stored_mib * MIB / bandwidth)[:, None]
+        reduced_s = (3 * stored_mib * ~crosses * MIB / self.cluster.memory_bandwidth)[:, None]
+        on_host_s = 3 * stored_mib * (crosses & ~defer) * MIB / self.cluster.host_update_bandwidth
+        name = "host sums" if self.cluster.overlap else "compute backward"
+        builder.add(name, kind.side, count * on_host_s * (self._scale - US))
         adding_s = count * np.where(defer[:, None] | stays & (microbatches > 1), unreduced_s, reduced_s)
         builder.add_pair("compute backward", kind.side, side, adding_s * (self._scale - US))
 
@@ -305,10 +331,22 @@ class Formulation:
             storage: [self.pricing.transfer(kind.meta, *ends(storage, spec), self.bucket_bytes) for spec in specs]
             for storage in {policy.storage for policy in kind.policies}
         }
-        times_s = np.array([rows[policy.storage] for policy in kind.policies]).transpose(2, 0, 1)
-        offloaded = [p.offload * self.pricing.size_bytes(kind.stored, p.storage) for p in kind.policies]
-        times_s[0] += np.array(offloaded)[:, None] / self.cluster.host_bandwidth
-        return times_s
+        return np.array([rows[policy.storage] for policy in kind.policies]).transpose(2, 0, 1)
+
+    def _add_link(self, name: str, kind: ParameterClass, sizes_mib: np.ndarray, is_exposed: bool) -> None:
+        times_us = sizes_mib * MIB / self.cluster.host_bandwidth * len(kind.parameters) * self._scale
+        waiting = 1 if is_exposed or not self.cluster.overlap else _UNEVEN
+        self.builder.add("blocking", kind.side, times_us * waiting)
+        self.builder.add(name, kind.side, times_us * (1 - waiting))
+
+    def _add_update(self, kind: ParameterClass, stored_mib: np.ndarray) -> None:
+        states = (state_bytes(mib * MIB, kind.stored.dtype, True, self.options) for mib in stored_mib)
+        each = [update_times(state, policy, self.cluster) for state, policy in zip(states, kind.policies, strict=True)]
+        times_us = UpdateTimes(*np.array(each).T * len(kind.parameters) * US)
+        self.builder.add("optimizer", kind.side, times_us.device + times_us.cores * (not self.cluster.overlap))
+        beside = "forward" if self.space.grid.microbatches * self.options.accumulation == 1 else "update"
+        for queue in _QUEUES if self.cluster.overlap and kind.flags()[2].any() else ():
+            self.builder.add(f"{beside}'s {queue}", kind.side, getattr(times_us, queue))
 
     def _add_traffic(
         self, phase: str, kind: ParameterClass, side: Side, times_s: np.ndarray, is_exposed: bool, shares: np.ndarray

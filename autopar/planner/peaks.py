@@ -192,15 +192,19 @@ class _Sizes:
         storages = [policy.storage for policy in kind.policies]
         stored = pricing.sizes_mib(kind.stored, storages) * ~offload
         state = state_bytes(stored, kind.stored.dtype, bool(kind.gradient), model.options)
-        self.lasting, self.reduced = state.master + state.optimizer, state.gradient
+        copies, gradients = np.array([(p.residency.keeps_copy, p.residency.keeps_gradient) for p in kind.policies]).T
+        self.lasting = state.master + state.optimizer + copies * pricing.sizes_mib(kind.gathered, storages)
+        self.reduced = state.gradient + gradients * pricing.sizes_mib(kind.stored, storages) * bool(kind.gradient)
         self.use_side, in_use = model.side(kind.in_use)
         is_master = np.array([[storage == spec for spec in in_use] for storage in storages])
-        is_master &= (~offload & (kind.stored == kind.gathered))[:, None]
+        is_master &= (copies | ~offload & (kind.stored == kind.gathered))[:, None]
         self.gathered = ~is_master * pricing.sizes_mib(kind.gathered, in_use) * bool(kind.parameters[0].reads)
         if kind.gradient:
             self.gradient_side, specs = model.side(kind.gradient)
             self.unreduced = pricing.sizes_mib(kind.stored, specs)
-            deferred = defer[:, None] & np.array([bool(spec.partial) for spec in specs])
+            repeats = model.options.accumulation * model.space.grid.microbatches > 1
+            is_apart = np.array([bool(spec.partial) for spec in specs]) | (offload & repeats)[:, None]
+            deferred = defer[:, None] & is_apart
             self.deferred = np.maximum(self.unreduced - stored[:, None], 0) * deferred
 
 

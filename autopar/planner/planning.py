@@ -213,9 +213,10 @@ def _as_it_is(
     plan: Plan, joint: Joint, options: Options, storage: Storage | None, reserved_bytes: int
 ) -> tuple[Plan, Memory] | None:
     """The given plan, if it is for this graph. Its peak is simulated anew, since options and files change."""
-    planned, mesh = storage_in(plan), plan.layout_mesh
-    if any(planned[name] != (spec.normalized(mesh), offload) for name, (spec, offload) in (storage or {}).items()):
-        return None
+    for name, (spec, offload) in (storage or {}).items():
+        own, layout = plan.params[name], spec.normalized(plan.layout_mesh)
+        if own.storage != layout or offload not in (own.offload, own.offload and own.residency):
+            return None
     try:
         if restore(pricing_of(joint, plan, options).space, plan) is None:
             return None

@@ -6,7 +6,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from autopar.ir.residency import LINK_THREADS, STREAMED_BYTES
+from autopar.job.hardware.cluster import Cluster
 from autopar.plan.options import Options
+from autopar.space.space import Policy
+
+_DUPLEX = 0.87
+"""The share of its speed that the host's link keeps while the other direction is busy: 48 of 55 GB/s on an H200."""
 
 
 class StateBytes(NamedTuple):
@@ -26,6 +32,41 @@ class StateBytes(NamedTuple):
     def offloaded(self, sums: int) -> Any:
         """What the host holds, where a step keeps so many running sums of the gradient."""
         return self.master + self.optimizer + self.gradient * max(sums, 1)
+
+
+class UpdateTimes(NamedTuple):
+    """For how long an update fills the device, the host's link and cores, and the rank's share of its memory."""
+
+    device: float
+    to_device: float = 0.0
+    to_host: float = 0.0
+    cores: float = 0.0
+    memory: float = 0.0
+
+
+def update_times(state: StateBytes, policy: Policy, cluster: Cluster) -> UpdateTimes:
+    """With whatever brings the new weight to the device."""
+    residency, held = policy.residency, state.master + state.optimizer
+    if not policy.offload:
+        return UpdateTimes((state.updated + residency.keeps_copy * state.gradient / 2) / cluster.memory_bandwidth)
+    if residency.streams:
+        up = held + (not residency.keeps_gradient) * state.gradient + (not residency.keeps_copy) * state.master
+        down, on_device, on_host = held, state.updated, 0
+    else:
+        up, down, on_device, on_host = state.master, residency.keeps_gradient * state.gradient, 0, state.updated
+    link = cluster.host_bandwidth * _DUPLEX
+    return UpdateTimes(
+        on_device / cluster.memory_bandwidth,
+        up / link,
+        down / link,
+        on_host / cluster.host_memory_bandwidth,
+        (up + down + on_host) / cluster.host_share_bandwidth,
+    )
+
+
+def streaming_bytes(largest_bytes: int, options: Options) -> int:
+    """The pieces of streamed updates that are under way, each with its gradient, its state and two temporaries."""
+    return round(LINK_THREADS * min(largest_bytes, STREAMED_BYTES) * (4 + options.optimizer_states))
 
 
 def state_bytes(master_bytes: Any, dtype: torch.dtype, is_trained: bool, options: Options) -> StateBytes:

@@ -75,7 +75,9 @@ def restore(space: Space, plan: Plan) -> Decisions | None:
     except (KeyError, ValueError, TypeError, StopIteration):
         raise PlanError(f"The plan is damaged: its decisions do not fit its own graph. {_SOLVE_AGAIN}") from None
     policies = {
-        name: Policy(p.storage.with_stages(()) if space.grid.is_staged else p.storage, p.keep, p.defer, p.offload)
+        name: Policy(
+            p.storage.with_stages(()) if space.grid.is_staged else p.storage, p.keep, p.defer, p.offload, p.residency
+        )
         for name, p in plan.params.items()
     }
     offloaded = frozenset(number for number, block in enumerate(plan.blocks) if block.offload)

@@ -20,7 +20,7 @@ from autopar.plan import Plan
 from autopar.plan.options import Options
 from autopar.planner import cuts
 from autopar.planner.budget import BudgetSearch, Candidate
-from autopar.planner.constraints import Constraints, Storage, match_pins
+from autopar.planner.constraints import Constraints, Room, Storage, match_pins
 from autopar.planner.describe import describe, settings_of
 from autopar.planner.formulation import Formulation
 from autopar.planner.pricing import MIB, Pricing
@@ -93,7 +93,8 @@ class Task:
         pins = self._pins(grid)
         pricing = pricing_for(self.joint, self.cluster, grid, options, pins, self.storage)
         space, chunks = pricing.space, self._chunks(pricing, arrangement, options)
-        constraints = Constraints(space, options, pins, self.storage, self.cluster.device_type)
+        room = Room(self.cluster.device_type, self.budget, is_shared=bool(self.reserved_bytes))
+        constraints = Constraints(space, options, pins, self.storage, room)
         if self.like is not None:
             _split_draws_alike(constraints, space, *decided(*self.like, options))
         for parameter, port in space.in_use.items() if self.given else ():

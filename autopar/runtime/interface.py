@@ -17,14 +17,15 @@ from autopar.ir.layout.spec import MeshShape, ShardingSpec
 from autopar.ir.packing import Kept
 from autopar.ir.padding import PaddingProof
 from autopar.ir.program import Program
+from autopar.ir.residency import Residency
 from autopar.ir.trace import Trace
 from autopar.plan import Plan
 
 Shapes: TypeAlias = tuple[tuple[int, ...], ...]
 Sample: TypeAlias = Mapping[int, np.ndarray]
 """By input: the values of some of its rows, where those may tell how much work a call is."""
-Storage: TypeAlias = Mapping[str, tuple[ShardingSpec, bool]]
-"""By parameter name: the master's layout, and whether it is offloaded."""
+Storage: TypeAlias = Mapping[str, tuple[ShardingSpec, bool | Residency]]
+"""By parameter name: the master's layout, and whether it is offloaded; once a plan has trained it there, how."""
 
 
 class RowsCoupled(TraceError):

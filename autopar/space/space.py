@@ -14,6 +14,7 @@ from autopar.ir.identity import digest
 from autopar.ir.layout.convert import Converter, Price
 from autopar.ir.layout.sizes import Shape
 from autopar.ir.layout.spec import Factor, MeshShape, ShardingSpec
+from autopar.ir.residency import Residency
 from autopar.ops.rules.options import Option
 from autopar.space.chunks import Chunks
 from autopar.space.grid import Grid
@@ -58,6 +59,11 @@ class Policy(NamedTuple):
     keep: bool = True
     defer: bool = False
     offload: bool = False
+    residency: Residency = Residency()
+
+    def crosses_link(self, role: str) -> bool:
+        """Whether each "gather" or each "reduce" does."""
+        return self.offload and not (self.residency.keeps_copy if role == "gather" else self.residency.keeps_gradient)
 
 
 @dataclass(frozen=True)

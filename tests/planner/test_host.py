@@ -60,11 +60,47 @@ def test_offloaded_has_the_parts(options, parts, tmp_path):
 
 
 def test_the_hosts_update_hides_behind_a_long_forward():
-    short, long = (solve(layers(rows), "h100:1", offload=True, microbatches=1) for rows in (8, 2**16))
-    update_s = 8 * 8 * LAYER / short.cluster.host_memory_bandwidth
-    assert 0.8 * update_s < short.time_parts["optimizer"] <= update_s
-    # It waits for the first of four blocks, and for the one that is fetched ahead.
-    assert long.time_parts["optimizer"] == pytest.approx(update_s / 2, rel=0.05)
+    short, long = (solve(layers(rows), "h100:1", offload=True, microbatches=1, memory="4GiB") for rows in (8, 2**13))
+    update_s = 7 * 8 * LAYER / short.cluster.host_update_bandwidth
+    assert not any(param.residency.streams for param in short.params.values()), "its pieces would take too much"
+    assert 0.7 * update_s < short.time_parts["optimizer"] <= update_s
+    assert long.time_parts["optimizer"] < 0.6 * update_s
+
+
+def test_link_and_cores_share_the_update_and_finish_together(tmp_path):
+    plan = solve(mlp(8, *[4096] * 41), "h100:1", offload=True, microbatches=1)
+    streamed = [param.residency.streams for param in plan.params.values()]
+    assert 10 < sum(streamed) < 30 and all(0 < sum(streamed[n : n + 8]) < 8 for n in range(0, 40, 8))
+    ends = {span.lane: span.end for span in plan.timeline if span.label == "update"}
+    assert ends["cores"] == pytest.approx(ends["to_device"], rel=0.15)
+    assert plan.time_parts["optimizer"] < 0.7 * 7 * 40 * LAYER / plan.cluster.host_update_bandwidth
+    plan.to_html(tmp_path / "plan.html")
+    assert "link to device" in (tmp_path / "plan.html").read_text() and "link to device  UUU" in str(plan)
+    plan.save(tmp_path / "plan.json")
+    assert autopar.Plan.load(tmp_path / "plan.json").params == plan.params
+
+
+def test_with_accumulation_nothing_crosses_the_link_in_each_call_if_there_is_room():
+    options = {"offload": True, "microbatches": 1, "accumulation": 16, "precision": "bf16"}
+    roomy = solve(layers(), "h100:1", **options)
+    assert not any(entry.role == "offload" for entry in roomy.collectives)
+    assert roomy.memory_parts["gradients"] >= 8 * LAYER == roomy.offloaded["gradients"]
+    tight = solve(layers(), "h100:1", memory=12 * LAYER, **options)
+    assert 0 < sum(param.residency.keeps_gradient for param in tight.params.values()) < 8
+    assert tight.peak_memory <= 12 * LAYER and tight.step_time > roomy.step_time
+
+
+def test_a_hosts_ranks_share_its_memorys_bandwidth():
+    one, eight = (autopar.Cluster.preset("h100", ranks).host_update_bandwidth for ranks in (1, 8))
+    assert one > 3 * eight == 3 * autopar.Cluster.preset("h100", 1).with_shape((8, 8)).host_update_bandwidth
+
+
+def test_copies_in_16_bits_last_where_there_is_room():
+    options = {"precision": "bf16", "offload": False, "accumulation": 4, "microbatches": 1, "recompute": False}
+    roomy = solve(layers(), "h100:1", **options)
+    assert all(param.residency.keeps_copy for param in roomy.params.values())
+    tight = solve(layers(), "h100:1", memory=roomy.peak_memory - 2 * LAYER, **options)
+    assert not all(param.residency.keeps_copy for param in tight.params.values()) and tight.step_time > roomy.step_time
 
 
 def test_a_given_plan_is_held_to_the_budget():

@@ -52,8 +52,9 @@ def whole(tensor):
 def assert_close(actual, expected, name=""):
     assert (actual is None) == (expected is None), name
     if expected is not None:
+        expected = whole(expected.detach())
         actual = whole(actual.detach()).to(expected.device)  # Offloaded masters lie on the host.
-        torch.testing.assert_close(actual, expected.detach(), rtol=1e-4, atol=1e-5, msg=lambda m: f"{name}: {m}")
+        torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5, msg=lambda m: f"{name}: {m}")
 
 
 def assert_same(plain, model):

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch import _amp_foreach_non_finite_check_and_unscale_ as unscale_and_check_
 from torch import _foreach_add_ as add_to_each_
+from torch import _foreach_copy_ as copy_each_
 from torch import _foreach_div_ as divide_each_
 from torch import _foreach_mul_ as multiply_each_
 from torch.distributed.tensor import DTensor

@@ -263,12 +263,13 @@ class Trials:
         blank = nn.Parameter(torch.empty(tensor.shape, dtype=dtype, device="meta"), source.requires_grad)
         copy = masters.succeed(blank, local, comm, spec, param.offload)
         masters.claim(copy)
+        masters.set_residency(copy, param.residency if param.offload else None)
         return copy
 
 
 def program_of(plan: Plan) -> str:
     """Equal for plans that run the same code."""
-    params = [(p.storage, p.keep, p.defer, p.offload) for p in plan.params.values()]
+    params = [(p.storage, p.keep, p.defer, p.offload, p.residency) for p in plan.params.values()]
     grid = plan.layout_mesh, plan.stages, plan.microbatches, plan.settings.get("cuda_graphs")
     decisions = {name: value for name, value in plan.decisions.items() if name != "duties"}
     return repr((grid, decisions, params, [(b.recompute, b.offload, b.is_tiled) for b in plan.blocks]))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
@@ -31,7 +31,7 @@ class Transfer:
     wire_dtype: torch.dtype
     result_dtype: torch.dtype
     offload: bool = False
-    stays: bool = False
+    stays: bool = field(default=False, repr=False)
     """With ``offload``: the masters' copies, or the gradients, stay on the device after the call."""
     deferrable: bool = False
     """Whether the plan has room to accumulate the inputs of this reduction under ``no_sync()``."""

@@ -50,6 +50,7 @@ class Preset(NamedTuple):
     host_memory_bandwidth: float
     overlap: float
     host_memory: int
+    host_total_bandwidth: float | None = None
 
 
 def network_bandwidth(gbit_s: float) -> float:
@@ -71,8 +72,12 @@ def _gpu(
     attention_share: float,
     host_gib: int,
     per_host: int = 8,
+    host_gb_s: float = 200,
 ) -> Preset:
-    """``tflops`` is for fp64, fp32 and the 16-bit types. Links and the host's memory are given per GPU."""
+    """``tflops`` is for fp64, fp32 and the 16-bit types. Links and the host's memory are given per GPU.
+
+    ``host_gb_s`` is the memory bandwidth of a host of eight, of which one rank's cores reach less than half.
+    """
     double, single, half = (1e12 * rate for rate in tflops)
 
     def rates(wide_share: float, half_share: float, float8_gain: float | None = None) -> Rates:
@@ -99,7 +104,8 @@ def _gpu(
     network = Network(ranks_per_host=per_host, launch_s=25e-6, inside=inside, between=between, straggling=0.005)
     memory = int(memory_gib * GIB * (1 - GPU_MARGIN))
     host_memory = int(host_gib * GIB * (1 - HOST_MARGIN))
-    return Preset("cuda", memory, kernels, network, pcie_gb_s * 1e9 * 0.75, 25e9, 0.8, host_memory)
+    link, cores = pcie_gb_s * 1e9 * 0.75, min(0.45 * host_gb_s, 150) * 1e9
+    return Preset("cuda", memory, kernels, network, link, cores, 0.8, host_memory, host_gb_s * 1e9)
 
 
 _CPU = Preset(
@@ -147,6 +153,7 @@ PRESETS = {
     "gb200": _gpu(
         memory_gib=184, host_gib=224, tflops=(45, 90, 2500), has_float8=True, processors=152, hbm_gb_s=8000,
         nvlink_gb_s=900, network_gbit_s=400, pcie_gb_s=450, matmul_share=0.66, attention_share=0.37, per_host=72,
+        host_gb_s=1500,
     ),
     "a10g": _gpu(
         memory_gib=22, host_gib=96, tflops=(1, 35, 70), has_float8=False, processors=80, hbm_gb_s=600,
@@ -162,15 +169,15 @@ PRESETS = {
     ),
     "rtx4090": _gpu(
         memory_gib=23.5, host_gib=128, tflops=(1.3, 82.6, 165), has_float8=True, processors=128, hbm_gb_s=1008,
-        nvlink_gb_s=None, network_gbit_s=12.5, pcie_gb_s=32, matmul_share=0.92, attention_share=0.8,
+        nvlink_gb_s=None, network_gbit_s=12.5, pcie_gb_s=32, matmul_share=0.92, attention_share=0.8, host_gb_s=90,
     ),
     "rtx3090": _gpu(
         memory_gib=23.5, host_gib=128, tflops=(0.56, 35.6, 71), has_float8=False, processors=82, hbm_gb_s=936,
-        nvlink_gb_s=None, network_gbit_s=12.5, pcie_gb_s=32, matmul_share=0.92, attention_share=0.8,
+        nvlink_gb_s=None, network_gbit_s=12.5, pcie_gb_s=32, matmul_share=0.92, attention_share=0.8, host_gb_s=90,
     ),
     "rtx5090": _gpu(
         memory_gib=31.3, host_gib=128, tflops=(1.6, 105, 210), has_float8=True, processors=170, hbm_gb_s=1792,
-        nvlink_gb_s=None, network_gbit_s=12.5, pcie_gb_s=64, matmul_share=0.92, attention_share=0.8,
+        nvlink_gb_s=None, network_gbit_s=12.5, pcie_gb_s=64, matmul_share=0.92, attention_share=0.8, host_gb_s=90,
     ),
     "a6000": _gpu(
         memory_gib=47.4, host_gib=128, tflops=(1.2, 38.7, 155), has_float8=False, processors=84, hbm_gb_s=768,

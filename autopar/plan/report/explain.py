@@ -33,6 +33,12 @@ def facts(plan: PlanRecord, param: ParamPlan) -> list[str]:
     ]
     if param.offload:
         lines.append("Offloaded: master, gradient and optimizer state are in host memory.")
+    sentences = {
+        "Its update streams them through the device.": param.residency.streams,
+        "A copy for forward stays on the device between calls.": param.residency.keeps_copy,
+        "Its gradient adds up on the device.": param.residency.keeps_gradient,
+    }
+    lines += [sentence for sentence, holds in sentences.items() if holds]
     if param.aliases:
         lines.append(f"Tied to {', '.join(fold_names(param.aliases))}.")
     return lines

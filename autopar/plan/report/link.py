@@ -20,10 +20,11 @@ def drawing(plan: PlanRecord) -> list[str]:
     if not any(span.lane in LANES for span in plan.timeline):
         return []
     end, columns = max(span.end for span in plan.timeline), fmt.WIDTH - _INDENT
-    title = f"Host link, over {fmt.duration(end)} (U is the update, F forward, B backward and a dot idle)"
+    title = f"Host link, over {fmt.duration(end)} (U is the update, F forward, B backward; lower case is mostly idle)"
     lines = fmt.paragraph(title, hanging=2)
     for lane, name in {"compute": "device", **LANES}.items():
         spans = [(span.start, span.end, _LETTERS.get(span.phase, "?")) for span in plan.timeline if span.lane == lane]
-        cells = (cell(spans, end * n / columns, end * (n + 1) / columns, 1 / 4) for n in range(columns))
+        times = [(end * n / columns, end * (n + 1) / columns) for n in range(columns)]
+        cells = (cell(spans, *own).strip(".") or cell(spans, *own, least_share=0.05).lower() for own in times)
         lines += [f"  {name}".ljust(_INDENT) + "".join(cells)] * bool(spans)
     return lines

@@ -72,6 +72,7 @@ def treatment(param: ParamPlan) -> tuple:
 
 def notes(param: ParamPlan) -> str:
     flags = {"frozen": not param.trainable, "tied": bool(param.aliases), "offload": param.offload}
+    flags |= {"offload": False, "streamed": True} if param.residency.streams else {}
     return ",".join(word for word, holds in flags.items() if holds)
 
 

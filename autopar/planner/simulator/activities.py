@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
@@ -22,8 +22,9 @@ from autopar.plan.record import Collective, Replicated
 from autopar.planner.pricing import Pricing
 from autopar.planner.simulator.memory import filled_microbatches, master_bytes
 from autopar.planner.simulator.rank import Activity, Lane, Occasion
+from autopar.planner.state import update_times
 from autopar.space.nodes import Read, Value
-from autopar.space.space import Decisions
+from autopar.space.space import Decisions, Policy
 
 
 class Activities:
@@ -55,7 +56,8 @@ class Activities:
         """The gathers that each stage starts with the call."""
         self.queued: list[set[Value]] = [set() for _ in range(self._stages)]
         """Each stage's updates that the host runs beside the next forward, in the order of its gathers."""
-        self._queued_s = [0.0] * self._stages
+        self.queues = [Counter[str]() for _ in range(self._stages)]
+        """The seconds of those, by the fields of ``UpdateTimes``."""
         for chunk, own in code.chunks.items():
             self._chunk, self._stage = chunk, chunk % self._stages
             self._early = early = set() if options.cuda_graphs else set(early_gathers(target, own.segments[0]))
@@ -83,14 +85,15 @@ class Activities:
 
     def update_s(self, stage: int) -> float:
         """The updates that are not queued. Calls that sum their own gradients also add those to earlier calls'."""
-        moved = [0.0, 0.0]
+        time_s, cluster = 0.0, self._cluster
         for parameter, holders in self._decisions.chunks.holders.items():
-            if stage in holders:
-                state = master_bytes(self._space, self._decisions, parameter, self._options)
-                adds = 3 * state.gradient * (self._repeats["reducing"] - 1)
-                updated = 0 if parameter in self.queued[stage] else state.updated
-                moved[self._decisions.policies[parameter.name].offload] += updated + adds
-        return moved[0] / self._cluster.memory_bandwidth + moved[1] / self._cluster.host_memory_bandwidth
+            state = master_bytes(self._space, self._decisions, parameter, self._options)
+            if stage in holders and state.gradient:
+                times = update_times(state, policy := self._decisions.policies[parameter.name], cluster)
+                bandwidth = cluster.host_update_bandwidth if policy.crosses_link("reduce") else cluster.memory_bandwidth
+                time_s += times.device + 3 * state.gradient * (self._repeats["reducing"] - 1) / bandwidth
+                time_s += 0 if parameter in self.queued[stage] else max(times[1:] if cluster.overlap else [times.cores])
+        return time_s
 
     def _add(self, found: list[Activity], instruction: Instruction) -> None:
         for activity in self._of(instruction):
@@ -168,13 +171,16 @@ class Activities:
         transfer.handle = instruction.outputs[0]
         transfer.occasion = shared if (policy.keep if is_gather else policy.defer) else "always"
         transfer.last_s = sum(self._ship(shipment, transfer) for shipment in instruction.shipments) or None
-        transfer.device_s += 0 if is_idle else transfer.time_s * (1 - self._cluster.overlap)
+        overlap, loads = self._cluster.overlap, transfer.loads
+        free_s = loads.get("to_device", 0) + loads.get("to_host", 0) if overlap else 0  # It takes no kernel's time.
+        transfer.device_s += 0 if is_idle else (transfer.time_s - free_s) * (1 - overlap)
         if transfer.occasion == "reducing" and self._stages > 1 and self.microbatches > 1:
             self._running_on.add(transfer.handle)
         if not is_gather and self._repeats["adding"]:
             adding_s = sum(map(self._adding_s, instruction.shipments))
-            self.compute_s["backward"] += adding_s * self._repeats["adding"]
-            yield Activity("compute", instruction.block, adding_s, occasion="adding")
+            is_beside = overlap and self._is_added_on_host(policy)
+            self.compute_s["backward"] += 0 if is_beside else adding_s * self._repeats["adding"]
+            yield Activity("cores" if is_beside else "compute", instruction.block, adding_s, occasion="adding")
         yield transfer
 
     def _ship(self, shipment: Shipment, transfer: Activity) -> float:
@@ -188,28 +194,33 @@ class Activities:
             time_s = self._collective(step.kind, step.axis, size, names, loads, transfer.occasion, bucket_bytes)
             transfer.time_s += time_s
             last_s = last_s if step.kind in LOCAL_KINDS else time_s
-        if shipment.policy.offload:
+        if shipment.policy.crosses_link(transfer.lane):
             size = (shipment.source if is_gather else shipment.result).size_bytes({})
             link, time_s = "to_device" if is_gather else "to_host", size / self._cluster.host_bandwidth
             self._count((link, 0, "offload", self._phase, shipment.name, str(shipment.policy.storage)), size, time_s)
             loads[link] += time_s
             transfer.time_s += time_s
             last_s += time_s if last_s and not is_gather else 0
-            if self._phase == "forward" and self._cluster.overlap:
-                transfer.updated_s = self._queue_update(shipment.parameter)
+        if shipment.policy.offload and self._phase == "forward" and self._cluster.overlap:
+            transfer.updated_s = self._queue_update(shipment.parameter)
         before = shipment.steps[0].before if shipment.steps else shipment.policy.storage
         after = shipment.steps[-1].after if shipment.steps else before
-        dtypes = (shipment.source.dtype, shipment.wire_dtype, shipment.result.dtype)
+        is_cast = is_gather and shipment.policy.residency.keeps_copy
+        dtypes = (shipment.wire_dtype if is_cast else shipment.source.dtype, shipment.wire_dtype, shipment.result.dtype)
         transfer.device_s += pricing.transfer(meta, before, after, dtypes, bucket_bytes).copies_s
         return last_s
 
     def _queue_update(self, parameter: Value) -> float:
-        """When it is done. The link reads the new master from the memory that the host's cores are working on."""
-        state = master_bytes(self._space, self._decisions, parameter, self._options)
+        """When it is done. The link and the cores each work off their parameters, from the same memory."""
+        state, queues = master_bytes(self._space, self._decisions, parameter, self._options), self.queues[self._stage]
         if state.gradient and parameter not in self.queued[self._stage]:
             self.queued[self._stage].add(parameter)
-            self._queued_s[self._stage] += (state.updated + state.master) / self._cluster.host_memory_bandwidth
-        return self._queued_s[self._stage]
+            times = update_times(state, self._decisions.policies[parameter.name], self._cluster)
+            queues.update(times._replace(device=0)._asdict())
+        return max(queues.values(), default=0.0)
+
+    def _is_added_on_host(self, policy: Policy) -> bool:
+        return policy.crosses_link("reduce") and not policy.defer
 
     def _adding_s(self, shipment: Shipment) -> float:
         """A gradient is added to the earlier ones before a reduction that is put off, and after any other."""
@@ -217,8 +228,8 @@ class Activities:
         if shipment in self._added:  # Its product only reads the sum as well.
             return term.size_bytes({}) / self._cluster.memory_bandwidth
         moved = term.size_bytes({}) * (1 + 2 * shipment.result.dtype.itemsize / term.dtype.itemsize)
-        if shipment.policy.offload and not shipment.policy.defer:
-            return moved / self._cluster.host_memory_bandwidth
+        if self._is_added_on_host(shipment.policy):
+            return moved / self._cluster.host_update_bandwidth
         return self._cluster.kernel_time(0, moved, torch.float32, "memory")
 
     def _messages(self, kind: str, chunk: int) -> Iterator[Activity]:

@@ -21,7 +21,7 @@ from autopar.ir.schedules import Action, schedule
 from autopar.job.comm.activations import page_sizes
 from autopar.plan.options import Options
 from autopar.planner.simulator.tensors import Footprint, LiveTensors
-from autopar.planner.state import StateBytes, state_bytes
+from autopar.planner.state import StateBytes, state_bytes, streaming_bytes
 from autopar.space.costs import local_bytes
 from autopar.space.loop import Share
 from autopar.space.nodes import Value
@@ -189,7 +189,7 @@ class _Stage:
     def _add_lasting(self, reserved: int) -> None:
         space, parts, grid = self._space, self._lasting, self._space.grid
         parts["other"] += reserved
-        sums = (self._options.accumulation > 1) + self._has_totals
+        sums, streamed = (self._options.accumulation > 1) + self._has_totals, 0
         for parameter in (each for each, stages in self._chunks.holders.items() if self._stage in stages):
             policy, read = self._decisions.policies[parameter.name], space.nodes.gradients.get(parameter)
             state = master_bytes(space, self._decisions, parameter, self._options)
@@ -200,12 +200,19 @@ class _Stage:
                 parts["optimizer state"] += round(state.optimizer)
                 parts["gradients"] += state.gradient * sums
                 self._working += [state.working] if read else []
+            residency = policy.residency
+            if residency.keeps_copy:
+                parts["parameters"] += local_bytes(parameter.meta, policy.storage, space.mesh, {})
+            parts["gradients"] += residency.keeps_gradient * state.gradient * max(sums, 1)
+            streamed = max(streamed, residency.streams * state.working)
             waits = policy.defer and (grid.microbatches > 1 or not grid.is_staged)
-            if read and waits and (spec := self._decisions.spec(space.held(read.base))).partial:
+            is_apart = policy.offload and self._options.accumulation * grid.microbatches > 1
+            if read and waits and ((spec := self._decisions.spec(space.held(read.base))).partial or is_apart):
                 # A stage's sums live on beside their results.
                 is_replaced = not (policy.offload or (grid.is_staged and policy.storage.split_axes))
                 unreduced = local_bytes(TensorMeta(parameter.meta.shape, stored_dtype(parameter)), spec, space.mesh, {})
                 parts["gradients"] += max(unreduced - state.gradient * is_replaced, 0)
+        parts["streamed updates"] += streaming_bytes(streamed, self._options)
         for value, spec in space.signature.given.items():
             if not value.backward:
                 size = local_bytes(value.meta, spec, grid.shape, self._hints)

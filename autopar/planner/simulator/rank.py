@@ -8,11 +8,11 @@ from typing import Literal, NamedTuple
 
 from autopar.job.hardware.cluster import LINKS
 
-Lane = Literal["compute", "blocking", "gather", "reduce", "send", "wait"]
+Lane = Literal["compute", "blocking", "gather", "reduce", "send", "cores", "wait"]
 Occasion = Literal["always", "first", "adding", "reducing"]
 """When an activity happens: in a call's first micro-batch, where earlier gradients exist, or where none are put off."""
 _LAUNCH = "launch"
-_CLOCKS = (*LINKS, "gather", "reduce", "send", _LAUNCH)
+_CLOCKS = (*LINKS, "gather", "reduce", "send", "cores", _LAUNCH)
 
 
 @dataclass(slots=True)
@@ -61,7 +61,7 @@ class Rank:
     @property
     def idle_s(self) -> float:
         """When it has nothing left to do."""
-        return max([self.now, *(end_s for end_s, _ in self._under_way.values())])
+        return max([self.now, self._free["cores"], *(end_s for end_s, _ in self._under_way.values())])
 
     def run(self, activities: Sequence[Activity], occasions: Collection[str], log: list[Done] | None = None) -> None:
         """Most actions of a schedule repeat one from the same state of the clocks, and are not played again."""

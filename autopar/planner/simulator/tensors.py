@@ -85,6 +85,8 @@ class LiveTensors:
         made = [(r, "activations") for r in instruction.outputs if r is not None and r.view_of is None]
         for index, shipment in enumerate(instruction.shipments):
             source, result, policy = shipment.source, shipment.result, shipment.policy
+            if instruction.role == "gather" and policy.residency.keeps_copy and not shipment.steps:
+                continue
             if instruction.role == "gather":
                 is_kept = policy.keep and self._space.grid.microbatches > 1
                 self.kept_bytes += result.size_bytes({}) * is_kept
@@ -93,10 +95,11 @@ class LiveTensors:
             is_in_place = all(step.kind == "all_reduce" for step in shipment.steps) and (
                 instruction.args[-2].owned[index] and source.dtype == shipment.wire_dtype == result.dtype
             )
-            if (size := self._free(source.owner)) and (not is_in_place or policy.offload):
+            leaves = policy.crosses_link("reduce")
+            if (size := self._free(source.owner)) and (not is_in_place or leaves):
                 self._hold(source.owner, "gradients", size)
             is_total = self._has_totals and policy.defer and not shipment.steps
-            made += [(result, "gradients")] * (not policy.offload and not is_total)
+            made += [(result, "gradients")] * (not leaves and not is_total)
         for register, part in made:
             self._hold(register, part, register.size_bytes(self._hints))
         return [register for register, _ in made]
@@ -125,7 +128,10 @@ class LiveTensors:
         if instruction.step is not None:
             is_packed = self._packs(instruction.step.axis) and instruction.step.kind not in (*LOCAL_KINDS, "all_reduce")
             return largest([*instruction.inputs, *instruction.outputs]) if is_packed else 0
-        return sum(self._staging_bytes(instruction, shipment) for shipment in instruction.shipments)
+        shipments = instruction.shipments
+        loaded = [s.source for s in shipments if s.policy.offload and s.source.dtype != s.wire_dtype]
+        uncast = largest([*loaded]) if instruction.role == "gather" else 0  # Each is cast before the next is loaded.
+        return uncast + sum(self._staging_bytes(instruction, shipment) for shipment in shipments)
 
     def _packs(self, axis: int) -> bool:
         """A few CPUs stream pieces to each other. More may take torch's collectives, as GPUs do."""
@@ -140,9 +146,12 @@ class LiveTensors:
         sizes = [r.size_bytes({}) * wire.dtype.itemsize // r.dtype.itemsize for r in (source, result)]
         between = [local_bytes(wire, step.after, self._space.mesh, {}) for step in shipment.steps[:-1]]
         staged = max(between, default=0) + (sizes[1] if result.dtype != wire.dtype else 0)
-        if shipment.policy.offload:
-            staged += (source if instruction.role == "gather" else result).size_bytes({})
         is_cast = source.dtype != wire.dtype and bool(shipment.steps)
+        if instruction.role == "gather" and (shipment.policy.offload or shipment.policy.residency.keeps_copy):
+            staged += sizes[0] * (bool(shipment.steps) and not shipment.policy.residency.keeps_copy)
+            is_cast = False
+        elif instruction.role == "reduce" and shipment.policy.crosses_link("reduce"):
+            staged += result.size_bytes({}) * (bool(shipment.steps) or source.dtype != result.dtype)
         if not any(self._packs(step.axis) for step in shipment.steps):
             return staged + is_cast * sizes[0]
         is_packed = len(instruction.shipments) > 1 or any(needs_packing(m, self._space.mesh) for m in shipment.moves)

@@ -55,9 +55,11 @@ class Timing:
         parts = {name: time_s / stages for name, time_s in self.activities.compute_s.items()}
         parts["exposed communication"] = max(total_s - bubble_s - sum(parts.values()), 0)
         self._update_s = max(map(self.activities.update_s, range(stages)))
-        if any(self.activities.queued):  # Of the host's update, a step pays what its first call waits for.
-            self._update_s += max(play(False, joins and calls > 1, awaits_update=True).end_s - played[0].end_s, 0)
-        parts |= {"bubble": bubble_s, "optimizer": self._update_s, "bookkeeping": pricing.bookkeeping_s()}
+        waiting_s = 0.0
+        if any(self.activities.queued):  # Of an offloaded update, a step pays what its first call waits for.
+            waiting_s = max(play(False, joins and calls > 1, awaits_update=True).end_s - played[0].end_s, 0)
+            self._shown = play(False, False, awaits_update=True)
+        parts |= {"bubble": bubble_s, "optimizer": self._update_s + waiting_s, "bookkeeping": pricing.bookkeeping_s()}
         self.step_s = sum(parts.values())
         self._parts = {name: time_s for name, time_s in parts.items() if time_s > 1e-9 * self.step_s}
 
@@ -89,13 +91,17 @@ class Timing:
         return _Played(times, logs, max(rank.idle_s for rank in ranks) + together.idle_s)
 
     def facts(self, memory: Memory) -> dict[str, Any]:
-        """Fields of the plan. Its timeline is that of the fullest stage in a step's last call."""
+        """Fields of the plan. Its timeline is that of the fullest stage in a step's last call, or beside its update."""
         staging, stages, count = self._staging, range(len(self._actions)), self.activities.microbatches
         times, end_s = self._shown.times, self._shown.end_s
         fullest = max(stages, key=lambda stage: memory.stages[stage].peak_bytes)
         moments = list(self._moments(fullest, memory.stages[fullest]))
         curve = sorted((span.start, level) for span, level in moments if level is not None)
         update = [Span("compute", "optimizer", "optimizer", end_s, end_s + self._update_s)] * bool(self._update_s)
+        queues = self.activities.queues[fullest]
+        slowdown = max(queues.values()) / max(queues["to_device"], queues["cores"]) if queues else 0
+        lanes = (lane for lane in ("to_device", "to_host", "cores") if queues[lane])
+        update += [Span(lane, "update", "optimizer", 0, queues[lane] * slowdown) for lane in lanes]
         shown, staged = math.ceil(MOST_TURNS * count / len(times) / 2), stages if len(stages) > 1 else ()
         return {
             "step_time": sum(self._parts.values()),

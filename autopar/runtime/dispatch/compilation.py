@@ -222,7 +222,10 @@ def _compile(part: ModelPart, request: Request, structure: Structure, shapes: Sh
     joint = result.trace.joint
     widths = tuple(joint.hints[packing.width] for packing in joint.packings)
     request = dataclasses.replace(request, widths=widths, sight=sight_of(joint.packings))
-    binding = CompiledCall(part, request, structure, result).bind(shapes)
+    binding = (compiled := CompiledCall(part, request, structure, result)).bind(shapes)
+    for name, parameter in part.module.named_parameters():
+        if name in compiled.group_of and chosen[name].offload:
+            masters.set_residency(parameter, chosen[name].residency)
     assert binding is not None, "a trace covers the shapes that it was made for"
     return binding
 
@@ -239,7 +242,8 @@ def _with_storage(part: ModelPart, request: Request, keeps_shards: bool) -> Requ
             spec, offload = masters.provisional_spec(parameter.shape, shape), masters.storage_of(parameter)[1]
             with torch.no_grad():
                 masters.store_as(parameter, part.context.comm_on(shape), spec, offload)
-    storage = {name: masters.storage_of(parameter) for name, parameter in fixed.items()}
+    stored = ((name, *masters.storage_of(p), masters.residency_of(p)) for name, p in fixed.items())
+    storage = {name: (spec, offload and (residency or True)) for name, spec, offload, residency in stored}
     return dataclasses.replace(request, storage=storage, storage_mesh=shape)
 
 

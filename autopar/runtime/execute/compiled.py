@@ -155,6 +155,14 @@ class CompiledCall:
         kept = {node.name for node in trace.unsaved} & program.read_by_backward()
         self.copied = [number for number, each in enumerate(self.tensors) if each.update or each.key in kept]
         """Numbers of ``tensors`` whose old values backward needs, although they may be overwritten by then."""
+        params, copied = result.plan.params, {self.tensors[number].key for number in self.copied}
+        self.cast = {
+            node.name: node.meta["value"].dtype
+            for node in trace.state
+            if joint.sources[node].kind == "parameter" and node.name not in copied
+            if (param := params[joint.sources[node].name]).residency.keeps_copy and not param.offload
+        }
+        """The keys under which the program gets a master's lasting copy, with its dtype."""
         self._compared = {
             kind: [trace.state[node] for node in trace.compared if joint.sources[node].kind == kind]
             for kind in ("parameter", "buffer")

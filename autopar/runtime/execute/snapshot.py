@@ -16,8 +16,10 @@ from autopar.ir.program import SEED, State
 from autopar.runtime.batch.rows import Rows
 from autopar.runtime.execute.compiled import Binding, CompiledCall
 from autopar.runtime.execute.executor import TIMER
-from autopar.state.parameters import masters
+from autopar.state.parameters import copies, masters
 from autopar.state.tensors.dtensors import local_of
+
+_LEASE = "#lease"
 
 
 class Snapshot:
@@ -58,12 +60,15 @@ class Snapshot:
         state: State = dict(zip(compiled.inputs, self._inputs, strict=True))
         for known, tensor in zip(compiled.tensors, tensors, strict=True):
             local = self._copied.get(known.name) if self._copied else None
-            if local is None and known.name in compiled.offloaded:
+            if local is None and (known.key in compiled.cast or known.name in compiled.offloaded):
                 state[known.key] = tensor.cell.local  # type: ignore[attr-defined]
             elif isinstance(tensor, DTensor):
-                state[known.key] = local_of(tensor) if local is None else local
+                state[known.key] = copies.drop(local_of(tensor)) if local is None else local
             else:
                 state[known.key] = (tensor.detach() if local is None else local).to(device)
+        if compiled.cast:
+            lease = state[_LEASE] = copies.Lease([state[key] for key in compiled.cast], list(compiled.cast.values()))
+            state.update(zip(compiled.cast, lease.copies, strict=True))
         for node in compiled.trace.probes.values():
             shape = [evaluate(size, binding.values) for size in node.meta["value"].shape]
             state[node.name] = torch.zeros((), dtype=node.meta["value"].dtype, device=device).expand(shape)

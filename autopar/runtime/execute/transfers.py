@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autopar.base.notes import settle
+from autopar.base.notes import settle, values_of
 from autopar.ir.program import Program, State, gradient_key
 from autopar.job.comm.communicator import Comm
 from autopar.job.comm.sums import Sums
@@ -70,7 +70,8 @@ class Totals(Sums):
     def start(self, comm: Comm, transfer: Transfer, tensors: list[Tensor]) -> Pending:
         runs_on = self._is_staged and not self.defers and transfer in self._held
         names = [None if x is self._totals.get(name) else name for name, x in zip(transfer.names, tensors, strict=True)]
-        add: Any = partial(add_on_host, comm=comm, measures=not self.defers) if transfer.offload else Tensor.add_
+        crosses = transfer.offload and not transfer.stays
+        add: Any = partial(add_on_host, comm=comm, measures=not self.defers) if crosses else _add_on_device
         pending = _MappedPending(super().start(comm, transfer, tensors), partial(self._add, names, add))
         if not runs_on:
             return pending
@@ -86,6 +87,10 @@ class Totals(Sums):
             if name is not None and result is not None and self._totals.setdefault(name, result) is not result:
                 add(self._totals[name], result)
         return [None] * len(names)
+
+
+def _add_on_device(total: Tensor, term: Tensor) -> None:
+    values_of(total).add_(values_of(term))
 
 
 def share_gradients(program: Program, comm: Comm, totals: dict[str, Tensor], state: State) -> None:

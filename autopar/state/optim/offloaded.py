@@ -12,13 +12,13 @@ from torch import Tensor
 
 from autopar.base.compat.tensors import is_lent
 from autopar.base.notes import ShardNotes, note, on_device, settle
-from autopar.ir.hosting import STREAMED_BYTES
+from autopar.ir.residency import STREAMED_BYTES
 from autopar.job.comm.communicator import Comm
 from autopar.job.comm.offload import place_in_forward
 from autopar.job.pinned import host_empty
 from autopar.state.optim.updates import Row, Update
 from autopar.state.parameters import worker
-from autopar.state.parameters.masters import hosting_of
+from autopar.state.parameters.masters import residency_of
 from autopar.state.tensors.whole.tensor import WholeDTensor
 
 
@@ -33,7 +33,7 @@ def prepare(update: Update, row: Row, entries: Sequence[Any], is_shared: bool) -
         not is_lent(shard) if isinstance(entry, WholeDTensor) else type(entry) is Tensor and not entry.ndim
         for entry, shard in zip(entries, row.tensors, strict=True)
     )
-    if (hosting := hosting_of(parameter)) and hosting.streams:
+    if (residency := residency_of(parameter)) and residency.streams:
         is_flat = all(x.shape == master.shape and x.is_contiguous() for x in (master, *others) if x.ndim)
         # The gradient does not come back from the device, so the update must not be the one that unscales it.
         row.is_streamed = is_flat and update.settings.get("grad_scale") is None

@@ -11,7 +11,10 @@ import torch
 from torch import Tensor
 
 from autopar.base.compat.tensors import add_to_each_, divide_each_
+from autopar.base.notes import ShardNotes, note
 from autopar.ir.program import UPDATE_BATCH_BYTES
+from autopar.ops.kernels.library import triton_kernels
+from autopar.state.parameters import copies
 
 
 @dataclass(slots=True)
@@ -41,8 +44,8 @@ class Update:
 
     def on_host(self) -> Update:
         """With copies of its tensors, since schedules and ``GradScaler`` write to theirs."""
-        copies = {name: x.detach().to("cpu", copy=True) for name, x in self.settings.items() if isinstance(x, Tensor)}
-        return replace(self, settings=self.settings | copies)
+        tensors = {name: x.detach().to("cpu", copy=True) for name, x in self.settings.items() if isinstance(x, Tensor)}
+        return replace(self, settings=self.settings | tensors)
 
     def for_pieces(self) -> Update:
         """For one tensor at a time. Only the forms without lists take all their counters from the host."""
@@ -51,13 +54,15 @@ class Update:
 
     def run(self, rows: Sequence[Row]) -> None:
         """All rows are on one device."""
-        groups: dict[tuple[int, bool], list[Row]] = defaultdict(list)
+        groups: dict[tuple[int, torch.dtype | None, bool], list[Row]] = defaultdict(list)
         is_asked_for = bool(self.settings.get("fused"))
-        # Where the fused kernel runs anyway, the only gain would be to fold a division in.
-        may_fuse = self._may_fuse() and (not is_asked_for or any(row.divisor is not None for row in rows))
+        # Where the fused kernel runs anyway, the only gain would be to fold a division or a cast in.
+        gains = (row.divisor is not None or copies.dtype_of(row.tensors[0]) for row in rows)
+        may_fuse = self._may_fuse() and (not is_asked_for or any(gains))
         for row in rows:
-            groups[id(row.divisor), may_fuse and _suits_fused(row, is_asked_for)].append(row)
-        for (_, fuses), group in groups.items():
+            fuses = may_fuse and _suits_fused(row, is_asked_for)
+            groups[id(row.divisor), copies.dtype_of(row.tensors[0]), fuses].append(row)
+        for (*_, fuses), group in groups.items():
             divisor = group[0].divisor
             if divisor is not None and divisor.is_cpu and divisor == 1:
                 divisor = None
@@ -80,10 +85,32 @@ class Update:
         """The kernel divides the gradients as it reads them, and needs no temporary. It counts steps on the device."""
         device, steps = rows[0].tensors[0].device, [row.tensors[-1] for row in rows]
         if not self.settings["fused"] and (device.type != "cpu" or any(x.dtype is not torch.float32 for x in steps)):
-            copies = torch.stack(steps).to(device, torch.float32, non_blocking=True).unbind()
-            rows = [Row([*row.tensors[:-1], copy], None) for row, copy in zip(rows, copies, strict=True)]
+            counts = torch.stack(steps).to(device, torch.float32, non_blocking=True).unbind()
+            rows = [Row([*row.tensors[:-1], count], None) for row, count in zip(rows, counts, strict=True)]
             add_to_each_(steps, 1)
-        self._call(rows, fused=True, grad_scale=divisor)
+        if self._renews_copies(rows):
+            self._run_with_copies(rows, divisor)
+        else:
+            self._call(rows, fused=True, grad_scale=divisor)
+
+    def _renews_copies(self, rows: Sequence[Row]) -> bool:
+        if not copies.dtype_of(rows[0].tensors[0]) or self.settings["amsgrad"] or self.settings["maximize"]:
+            return False
+        is_aligned = not any(x.data_ptr() % 16 for row in rows for x in row.tensors[:4])
+        return is_aligned and bool(triton_kernels(max((row.tensors[0] for row in rows), key=Tensor.numel)))
+
+    def _run_with_copies(self, rows: Sequence[Row], divisor: Tensor | None) -> None:
+        """Our own kernel, which leaves the gradients their division."""
+        from autopar.ops.kernels.triton_adam import adam_with_copies
+
+        masters = [row.tensors[0] for row in rows]
+        targets = copies.writable(masters, [copies.dtype_of(masters[0])] * len(rows))
+        add_to_each_([row.tensors[-1] for row in rows], 1)
+        numbers = map(self.settings.get, ("lr", "beta1", "beta2", "eps", "weight_decay", "decoupled_weight_decay"))
+        adam_with_copies([[*row.tensors, copy] for row, copy in zip(rows, targets, strict=True)], divisor, *numbers)
+        copies.note_renewed(masters)
+        for row in rows if divisor is not None else ():
+            note(row.tensors[1], ShardNotes(divisor=divisor))
 
     def _call(self, rows: Sequence[Row], **changes: Any) -> None:
         columns = [list(column) for column in zip(*(row.tensors for row in rows), strict=True)]

@@ -14,8 +14,8 @@ from torch.optim import Optimizer
 
 from autopar.base.compat.tensors import DisableTorchFunction, accumulation_hooks, dtensor_spec, gradient_hooks
 from autopar.base.errors import OptionError
-from autopar.ir.hosting import Hosting
 from autopar.ir.layout.spec import MeshShape, ShardingSpec
+from autopar.ir.residency import Residency
 from autopar.job.comm.communicator import Comm
 from autopar.job.pinned import host_empty
 from autopar.state.tensors.conversion import check_own, convert, local_in
@@ -27,7 +27,7 @@ COUNTERS = ("step", "mu_product", "eta", "mu")
 """Optimizer state that has no dimensions whatever the parameter's shape."""
 _USERS = "_autopar_users"
 _OFFLOADED = "_autopar_offloaded"
-_HOSTING = "_autopar_hosting"
+_RESIDENCY = "_autopar_residency"
 _followed: weakref.WeakKeyDictionary[Optimizer, tuple[int, ...]] = weakref.WeakKeyDictionary()
 
 
@@ -120,13 +120,13 @@ def is_offloaded(parameter: DTensor) -> bool:
     return parameter.is_cpu and (vars(parameter).get(_OFFLOADED) or dtensor_spec(parameter).mesh.device_type != "cpu")
 
 
-def hosting_of(parameter: Tensor) -> Hosting | None:
+def residency_of(parameter: Tensor) -> Residency | None:
     """That of an offloaded parameter that a plan has trained."""
-    return vars(parameter).get(_HOSTING)
+    return vars(parameter).get(_RESIDENCY)
 
 
-def set_hosting(parameter: Tensor, hosting: Hosting | None) -> None:
-    vars(parameter)[_HOSTING] = hosting
+def set_residency(parameter: Tensor, residency: Residency | None) -> None:
+    vars(parameter)[_RESIDENCY] = residency
 
 
 def moved(tensor: Tensor, comm: Comm, spec: ShardingSpec, offload: bool, dtype: torch.dtype | None = None) -> DTensor:
@@ -179,7 +179,7 @@ def release(parameter: Tensor, model_number: int) -> None:
     if users := vars(parameter).pop(_USERS, frozenset()) - {model_number}:
         vars(parameter)[_USERS] = users
     else:
-        set_hosting(parameter, None)
+        set_residency(parameter, None)
 
 
 def changes() -> int:

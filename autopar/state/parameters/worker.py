@@ -16,7 +16,7 @@ from queue import PriorityQueue
 
 import torch
 
-from autopar.ir.hosting import LINK_THREADS
+from autopar.ir.residency import LINK_THREADS
 from autopar.job.comm.communicator import Comm
 from autopar.job.comm.offload import update_threads
 

@@ -1,20 +1,20 @@
-"""How the device helps with a trained parameter whose state lives on the host."""
+"""Where a parameter's update runs, and what of it stays on the device between calls."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-STREAMED_BYTES = 32 << 20
+STREAMED_BYTES = 16 << 20
 """A streamed update takes so much of each tensor at a time."""
 LINK_THREADS = 3
 """So many pieces are under way: one loads, one stores, and one waits for whichever direction is free first."""
 
 
 @dataclass(frozen=True)
-class Hosting:
+class Residency:
     streams: bool = False
-    """The update runs on the device, to which the state goes piece by piece. Otherwise the host's cores run it."""
+    """Offloaded state goes through the device for its update, piece by piece. Otherwise the host's cores run it."""
     keeps_copy: bool = False
     """What forward takes of the master stays on the device from call to call."""
     keeps_gradient: bool = False
-    """The gradient adds up on the device, and comes to the host only if it is needed there."""
+    """An offloaded gradient adds up on the device, and comes to the host only if it is needed there."""

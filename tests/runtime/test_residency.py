@@ -1,0 +1,179 @@
+"""Streamed updates, and copies and gradients that stay on the device: every loop still sees one process's values."""
+
+import copy
+import functools
+import itertools
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn, optim
+
+import autopar
+from autopar.base.notes import on_device
+from autopar.ir.residency import Residency
+from autopar.job.comm import offload
+from autopar.state.optim import offloaded
+from autopar.state.parameters import copies
+from tests.runtime import test_whole_step as loops
+from tests.runtime.test_whole_step import ADAMW, SGD, backward, clip, compare, slow_worker, stack
+from tests.runtime.tools import assert_close, assert_same, assert_sharded, compiled, data, ranks
+
+WAYS = [Residency(*flags) for flags in itertools.product((True, False), repeat=3)]
+in_pieces = functools.partial(mock.patch.object, offloaded, "STREAMED_BYTES", 200)
+
+
+def with_residencies(module, ways, **options):
+    """The solver chooses these only for GPUs, so a plan is given. Parameters take the ways in turn."""
+    options = {"strategy": "zero3", "microbatches": 1, "offload": True, **options}
+    where = f"{'h100' if torch.cuda.is_available() else 'cpu'}:{dist.get_world_size()}"
+    plan = autopar.solve(copy.deepcopy(module), where, (data(6, 8),), **options)
+    pairs = zip(plan.params.items(), itertools.cycle(ways))
+    plan = replace(plan, params={name: replace(param, residency=way) for (name, param), way in pairs})
+    model = compiled(module, example_inputs=(data(6, 8),), plan=plan, **options)
+    assert [p.residency for p in model.plan.params.values()] == [p.residency for p in plan.params.values()]
+    return model
+
+
+@pytest.mark.parametrize(
+    ("first", "options"),
+    [
+        (0, {"accumulation": 3}),
+        (3, {"accumulation": 3, "strategy": "zero1"}),
+        (0, {"microbatches": 2}),
+        (1, {"microbatches": 2, "stages": 2}),
+    ],
+    ids=str,
+)
+@ranks(2)
+def test_loops_see_one_process(first, options):
+    plain = stack()
+    model = with_residencies(copy.deepcopy(plain), [*WAYS[first:-1], *WAYS[:first]], **options)
+    with slow_worker(), in_pieces():
+        for number, loop in enumerate(loops.LOOPS):
+            compare(plain, model, loop, (ADAMW, SGD)[(number + first) % 2])
+    assert_sharded(model)
+
+
+class Scored(loops.Tied):
+    def forward(self, x):
+        return super().forward(x).square().mean(dim=(0, 1))
+
+
+@ranks(2)
+def test_stages_that_run_ahead_share_a_tied_weight():
+    plain = Scored()
+    model = with_residencies(copy.deepcopy(plain), WAYS[:1], stages=2, microbatches=3)
+    with slow_worker():
+        compare(plain, model, loops.accumulates, SGD)
+
+
+@ranks(1)
+def test_every_stock_optimizer_is_streamed():
+    plain = stack()
+    model = with_residencies(copy.deepcopy(plain), WAYS[:4])
+    kinds = [optim.Adadelta, optim.Adagrad, optim.Adamax, optim.ASGD, optim.NAdam, optim.RAdam, optim.RMSprop]
+    kinds += [optim.Rprop, functools.partial(SGD, nesterov=True), lambda groups: ADAMW(groups, lr=torch.tensor(0.05))]
+    kinds += [functools.partial(ADAMW, **flags) for flags in ({"fused": True}, {"foreach": True}, {"amsgrad": True})]
+    with slow_worker(), in_pieces(), mock.patch.object(offloaded, "_run_on_host", None):
+        for make in kinds:
+            compare(plain, model, loops.reads_everything, make)
+    compare(plain, model, loops.scales, functools.partial(ADAMW, fused=True))
+
+
+@ranks(2)
+def test_nothing_crosses_the_link_between_the_calls_of_a_step():
+    model = with_residencies(stack(), [WAYS[0], WAYS[4]], accumulation=3)
+    optimizer, load, crossings = ADAMW(model.parameters()), offload.load, []
+
+    def counted(masters, *rest):
+        loaded, has_crossed = load(masters, *rest)
+        crossings.append(has_crossed)
+        return loaded, has_crossed
+
+    with mock.patch.object(offload, "load", counted), mock.patch.object(offload, "store", None):
+        for step, call in itertools.product(range(3), range(3)):
+            crossings.clear()
+            backward(model, call)
+            assert any(crossings) == (call == 0)
+            if call == 2:
+                with torch.profiler.profile() as profile:
+                    clip(model)
+                assert ("aten::_foreach_norm" in {event.name for event in profile.events()}) == (step == 0)
+                assert all(on_device(parameter.grad.cell.local) is not None for parameter in model.parameters())
+                optimizer.step()
+                optimizer.zero_grad()
+
+
+@ranks(2)
+def test_a_later_plan_keeps_the_residencies_and_sums_with_the_first():
+    plain = stack()
+    model = with_residencies(copy.deepcopy(plain), WAYS, accumulation=2)
+    for module in (plain, model):
+        optimizer = ADAMW(module.parameters())
+        for rows in (6, 10, 4):
+            backward(module, rows)
+            with torch.no_grad():
+                module(data(2, 3, 8))
+            module(data(2, rows, 8)).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_same(plain, model)
+    assert len(model.plans) > 2
+    assert all([param.residency for param in plan.params.values()] == WAYS[:6] for plan in model.plans)
+
+
+@ranks(2)
+def test_replicas_stream_alike_when_one_rank_holds_a_shard():
+    model = with_residencies(stack(), WAYS[:1], strategy="ddp")
+    kept = [parameter.detach().to_local() for parameter in model.parameters() if dist.get_rank() == 0]
+    with slow_worker() as tasks:
+        list(loops.plain_loop(model, ADAMW(model.parameters()), 0))
+        seen = [shard.clone() for shard in kept]
+    assert len(tasks) == 6
+    for shard, parameter in zip(seen, model.parameters(), strict=False):
+        assert torch.equal(shard, parameter.detach().to_local())
+
+
+class Shows(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).float().tanh().sum(), self.weight
+
+
+def with_and_without_copies(module):
+    options = {"strategy": "ddp", "precision": "bf16", "offload": False}
+    ways = ([Residency()], [Residency(keeps_copy=True)])
+    return [with_residencies(copy.deepcopy(module), way, **options) for way in ways]
+
+
+@ranks(2)
+def test_lasting_copies_follow_their_masters():
+    casting, model = with_and_without_copies(stack())
+    for loop in loops.LOOPS:
+        compare(casting, model, loop, SGD)
+    backward(model, 0)
+    with mock.patch.object(copies, "copy_each_", None):
+        backward(model, 1)
+
+
+@ranks(2)
+def test_a_copy_is_not_renewed_under_a_call_that_needs_it():
+    results = []
+    for model in with_and_without_copies(Shows(8, 4)):
+        x = data(6, 8).requires_grad_()
+        loss, weight = model(x)
+        shown = weight.detach().clone()
+        with torch.no_grad():
+            model.get_parameter("weight").data.mul_(2)
+            model(x)[1].zero_()
+            later = model(x)[0]
+        loss.backward()
+        del loss
+        model.get_parameter("weight").data.mul_(2)
+        model(x)
+        assert torch.equal(weight, shown)
+        results.append((x.grad, later))
+    for theirs, ours in zip(*results, strict=True):
+        assert_close(ours, theirs)
