@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Self
@@ -98,6 +99,11 @@ class ParallelModule(Wrapper):
     def unfilled(self) -> set[str]:
         """The parameters and buffers of a meta model that have no values yet."""
         return self._context.unfilled
+
+    def spare_host_bytes(self) -> float:
+        budgets = [self._context.options.host_memory, *(plan.settings.get("host_memory") for plan in self.plans)]
+        taken_bytes = max((plan.host_memory for plan in self.plans), default=0)
+        return max(next(filter(None, budgets), math.inf) - taken_bytes, 0)
 
     def _stats(self) -> Stats:
         """The steps since the last call. Any one rank may call this, and it does not wait for the device."""

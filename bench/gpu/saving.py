@@ -2,7 +2,7 @@
 
     python -m bench.gpu.saving --folder /scratch
 
-Each way saves once, so each pays for its first buffers. The folder needs room for 21 GB.
+The first save pays for its memory, and later ones use it again. The folder needs room for 21 GB.
 """
 
 from __future__ import annotations
@@ -22,6 +22,12 @@ import autopar
 from bench.gpu.setup import QWEN3_1_7B, TOY
 
 
+def stall(save: Callable[[str], Any], folder: str) -> tuple[float, Any]:
+    start = time.perf_counter()
+    future = save(folder)
+    return time.perf_counter() - start, future
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--folder", help="where to write; by default the system's temporary folder")
@@ -38,22 +44,23 @@ def main() -> None:
         parameter.grad = torch.randn_like(parameter)
     optimizer.step()
     optimizer.zero_grad()
+    torch.get_device_module(mesh.device_type).synchronize()
 
     def torchs_state() -> dict[str, Any]:
         return {"model": dict(model.named_parameters()), "optimizer": optimizer.state_dict()}
 
     ways: dict[str, Callable[[str], Any]] = {
-        "autopar.save(wait=False)": lambda path: autopar.save(path, model, optimizer, wait=False),
-        "autopar.save": lambda path: autopar.save(path, model, optimizer),
+        "wait=False, the first": lambda path: autopar.save(path, model, optimizer, wait=False),
+        "wait=False, a later one": lambda path: autopar.save(path, model, optimizer, wait=False),
+        "wait=True": lambda path: autopar.save(path, model, optimizer),
         "torch's async_save": lambda path: dcp.async_save(torchs_state(), checkpoint_id=path),
     }
     print(f"{12 * sum(p.numel() for p in model.parameters()) / 1e9:.1f} GB\n{'':26}  stall s  written s")
     for name, save in ways.items():
         with tempfile.TemporaryDirectory(dir=args.folder) as folder:
-            torch.get_device_module(mesh.device_type).synchronize()
             start = time.perf_counter()
-            future = save(folder)
-            print(f"{name:26} {time.perf_counter() - start:8.2f}", end="", flush=True)
+            stall_s, future = stall(save, folder)
+            print(f"{name:26} {stall_s:8.2f}", end="", flush=True)
             if isinstance(future, Future):
                 future.result()
             print(f" {time.perf_counter() - start:10.2f}", flush=True)

@@ -59,6 +59,8 @@ def check_checkpoints(mesh, path):
             give_gradients(model, twins(mesh)[1], 0)
             optimizer.step()
             autopar.save(path, model, optimizer)
+            for _ in range(2):
+                autopar.save(path, model, optimizer, wait=False)
         give_gradients(model, twins(mesh)[1], 1)
         optimizer.step()
         models.append((autopar.full_state_dict(model), torch.rand(3, device="cuda")))

@@ -17,7 +17,7 @@ from torch import nn
 
 import autopar
 from autopar import CheckpointError
-from autopar.state.checkpoint import background, folder
+from autopar.state.checkpoint import background, files, folder, snapshot
 from tests.ranks import on_new_ranks, on_ranks, restart_with_a_mortal_rank
 
 
@@ -80,7 +80,7 @@ def check_errors(path, model):
         autopar.save(path, model, wait=dist.get_rank() == 0)
     with pytest.raises(CheckpointError, match="not the first rank's folder"):
         autopar.save(path.with_name(f"own-{dist.get_rank()}"), model, wait=False).result()
-    with mock.patch.object(background, "available_memory", lambda: dist.get_rank() << 30):
+    with mock.patch.object(snapshot, "available_memory", lambda: dist.get_rank() << 30):
         assert autopar.save(path, model, extra="no room", wait=False).done()
     assert autopar.load(path, model) == "no room"
 
@@ -96,6 +96,41 @@ def save_in_the_background(path, offload):
 @pytest.mark.parametrize("offload", [False, True])
 def test_training_goes_on_beside_a_save_of_its_snapshot(offload, tmp_path):
     on_ranks(save_in_the_background, 2, tmp_path, offload)
+
+
+def save_within(path):
+    """A rank's weights take 2 KiB, and offloaded with their gradients and Adam's state 8 KiB."""
+    outcomes = []
+    for offload, budget in ((False, 2000), (False, 3000), (True, 9000), (True, 11000)):
+        options = {"strategy": "zero3", "cluster": "cpu:2", "offload": offload, "host_memory": budget + 5056}
+        model = autopar.compile(nn.Linear(32, 32, bias=False), **options)
+        model(torch.ones(2, 32)).sum().backward()
+        with mock.patch.object(snapshot, "_region", wraps=snapshot._region) as made:
+            future = autopar.save(path, model, extra=budget, wait=False)
+        outcomes.append(made.called)
+        assert (made.called or future.done()) and autopar.load(path, model) == budget
+    return outcomes
+
+
+def test_a_snapshot_is_taken_only_within_the_hosts_budget(tmp_path):
+    assert torch.get_rng_state().nbytes == 5056
+    assert on_ranks(save_within, 2, tmp_path) == [[False, True, False, True]] * 2
+
+
+@mock.patch.object(snapshot, "_BLOCK_BYTES", 40)
+@mock.patch.object(snapshot, "_spare", [])
+def test_snapshots_share_their_memory_and_are_the_files_that_a_save_would_write():
+    regions = []
+    for rows in (9, 9, 4, 30):
+        x = torch.randn(rows, 7, dtype=torch.complex128)
+        parts = {"a": x.conj(), "b": x.real.T.bfloat16(), "c": x.imag > 0, "d": x[:0], "e": x[0, 0].real, "f": x.T}
+        expected, blocks = b"".join(files.contents_of(parts)), snapshot.take_snapshot(parts, recurs=True)
+        x.zero_()
+        assert not snapshot._spare and b"".join(map(bytes, blocks)) == expected
+        regions += snapshot._spare
+    assert regions[0] is regions[1] is regions[2] is not regions[3]
+    with mock.patch.object(snapshot, "available_memory", lambda: 0):
+        assert not snapshot.has_room(parts, 1e9, None) and not snapshot._spare
 
 
 def leave_the_job_while_writing(path):

@@ -7,19 +7,20 @@ are all in host memory at once. The format is a length, a JSON header and raw ro
 from __future__ import annotations
 
 import hashlib
-import itertools
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeAlias
 
 import torch
 from torch import Tensor
 
 from autopar.base.errors import CheckpointError
+
+Contents: TypeAlias = Generator[bytes | bytearray | memoryview, None, None]
 
 BLOCK_BYTES = 1 << 20
 MAX_JSON_BYTES = 256 << 20
@@ -111,12 +112,19 @@ def read_header(path: Path) -> dict[str, FileTensor]:
     return tensors
 
 
-def write_file(path: Path, tensors: Mapping[str, Tensor]) -> tuple[int, str]:
-    """Write plain tensors from any device through to the disk. Returns the file's size and SHA-256."""
+def contents_of(tensors: Mapping[str, Tensor]) -> Contents:
+    """The bytes of a file of these plain tensors, which are read from their devices as they are needed."""
+    header, order = header_of(tensors)
+    yield header
+    for name in order:
+        yield from blocks_of(tensors[name])
+
+
+def write_file(path: Path, blocks: Contents) -> tuple[int, str]:
+    """Write through to the disk. Returns the file's size and SHA-256."""
     digest = hashlib.sha256()
     with path.open("wb") as file:
-        header, order = _header(tensors)
-        for data in itertools.chain([bytearray(header)], *(blocks_of(tensors[name]) for name in order)):
+        for data in blocks:
             file.write(data)
             digest.update(data)
         file.flush()
@@ -126,7 +134,7 @@ def write_file(path: Path, tensors: Mapping[str, Tensor]) -> tuple[int, str]:
 
 def lay_out(path: Path, blanks: Mapping[str, Tensor]) -> dict[str, FileTensor]:
     """Make a file with room for tensors of these shapes and dtypes, which can then be written in any order."""
-    header, _ = _header(blanks)
+    header, _ = header_of(blanks)
     with path.open("wb") as file:
         file.write(header)
         file.truncate(len(header) + sum(blank.nbytes for blank in blanks.values()))
@@ -138,7 +146,7 @@ def sha256_of(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _header(tensors: Mapping[str, Tensor]) -> tuple[bytes, list[str]]:
+def header_of(tensors: Mapping[str, Tensor]) -> tuple[bytes, list[str]]:
     """A file's first bytes, and the order of its tensors: wide types first, so that every one is aligned."""
     ordered = sorted(tensors.items(), key=lambda item: -item[1].itemsize)
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}

@@ -16,11 +16,9 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from autopar.base import serialization
 from autopar.base.errors import CheckpointError
-from autopar.state.checkpoint.files import MAX_JSON_BYTES, write_file
+from autopar.state.checkpoint.files import MAX_JSON_BYTES, Contents, write_file
 
 FORMAT = "autopar-checkpoint"
 VERSION = 3
@@ -94,13 +92,13 @@ def writing(folder: Path) -> Iterator[str]:
             _remove_unnamed(folder)
 
 
-def write_part(folder: Path, stamp: str, index: int, tensors: dict[str, Tensor]) -> dict[str, Any]:
+def write_part(folder: Path, stamp: str, index: int, blocks: Contents) -> dict[str, Any]:
     """Write one rank's file, and return its entry in the manifest."""
     if not _draft(folder, stamp).exists():
         raise CheckpointError(f"{folder} is not the first rank's folder. Pass one path, on a file system of all ranks.")
     path = folder / f"rank-{index:05d}-{stamp}.safetensors"
     try:
-        size_bytes, checksum = write_file(path, tensors)
+        size_bytes, checksum = write_file(path, blocks)
     except OSError as error:
         raise CheckpointError(
             f"Writing {path} failed: {error.strerror}. An earlier checkpoint there is whole."

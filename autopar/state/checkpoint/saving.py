@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import math
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -19,12 +20,15 @@ from autopar.base.errors import AutoparError, CheckpointError, OptionError
 from autopar.job.comm import agreement
 from autopar.job.comm.communicator import Comm
 from autopar.state.checkpoint import background, folder, optimizers
+from autopar.state.checkpoint.files import Contents, contents_of
 from autopar.state.checkpoint.shards import Outgoing
+from autopar.state.checkpoint.snapshot import has_room, take_snapshot
 from autopar.state.checkpoint.values import encode
 from autopar.state.checkpoint.weights import CheckpointRanks, ModelTensors
 from autopar.state.optim.guards import parameters_of
 from autopar.state.parameters.masters import follow
 from autopar.state.parameters.precision import model_dtype
+from autopar.state.parameters.wrapper import Wrapper
 from autopar.state.tensors.interface import to_global
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
@@ -48,23 +52,23 @@ def save(
     contents = {"mesh": weights.mesh_shape, "tensors": outgoing.table, **contents}
     parts = outgoing.own_parts() | _random_state(weights.comm.device if weights.comm else None)
     if wait:
-        _write(weights, what, target, parts, contents)
+        _write(weights, what, target, contents_of(parts), contents)
         return None
-    has_room = background.has_room(parts, weights.comm)
-    if has_room:
-        parts.update(weights.on_each_rank(what, lambda: background.snapshot(parts)))
+    budget_bytes = model.spare_host_bytes() if isinstance(model, Wrapper) else math.inf
+    fits, recurs = has_room(parts, budget_bytes, weights.comm), any(part.is_cuda for part in parts.values())
+    blocks = weights.on_each_rank(what, lambda: take_snapshot(parts, recurs) if fits else contents_of(parts))
     ranks = CheckpointRanks(weights.comm and weights.comm.for_background)
-    future = background.start(lambda: _write(ranks, what, target, parts, contents))
-    if not has_room:
+    future = background.start(lambda: _write(ranks, what, target, blocks, contents))
+    if not fits:
         background.wait()
     return future
 
 
-def _write(ranks: CheckpointRanks, what: str, target: Path, parts: dict[str, Tensor], contents: dict[str, Any]) -> None:
+def _write(ranks: CheckpointRanks, what: str, target: Path, blocks: Contents, contents: dict[str, Any]) -> None:
     try:
         with contextlib.ExitStack() as stack:
             stamp = ranks.on_first_rank(what, lambda: stack.enter_context(folder.writing(target)))
-            own = ranks.on_each_rank(what, lambda: folder.write_part(target, stamp, ranks.index, parts))
+            own = ranks.on_each_rank(what, lambda: folder.write_part(target, stamp, ranks.index, blocks))
             files = agreement.gather(ranks.comm, "saving", own)
             ranks.on_first_rank(what, lambda: folder.commit(target, stamp, {**contents, "files": files}))
             # No rank returns while the older files are still there.
@@ -74,7 +78,7 @@ def _write(ranks: CheckpointRanks, what: str, target: Path, parts: dict[str, Ten
     except AutoparError as error:
         raise CheckpointError(f"Cannot {what}. {error}") from error
     finally:
-        parts.clear()  # An error's traceback would keep the snapshot.
+        blocks.close()  # An error's traceback would keep the snapshot.
 
 
 def full_state_dict(model: nn.Module | Optimizer, only_rank_0: bool = False) -> dict[str, Any]:

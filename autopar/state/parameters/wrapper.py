@@ -10,6 +10,10 @@ class Wrapper(nn.Module):
 
     module: nn.Module
 
+    def spare_host_bytes(self) -> float:
+        """What is left of the ``host_memory`` that was asked for."""
+        raise NotImplementedError
+
 
 def unwrapped(module: nn.Module) -> nn.Module:
     return module.module if isinstance(module, Wrapper) else module
