@@ -20,6 +20,7 @@ from torch import nn
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import autopar
+from autopar.ir.layout.spec import ShardingSpec
 from autopar.job import rendezvous
 from autopar.job.comm import agreement
 from autopar.job.comm.communicator import Comm
@@ -28,6 +29,7 @@ from autopar.job.comm.transports.notes import ControlPlane
 from autopar.runtime.measure.meter import Meter
 from autopar.state.checkpoint import shards
 from autopar.state.checkpoint.weights import ModelTensors
+from autopar.state.parameters import masters
 from bench.agreement import Echo, first_of, training
 from tests.comm import checks, test_elsewhere, test_messages
 from tests.ranks import on_new_ranks, on_ranks
@@ -246,6 +248,41 @@ def count_files(path):
 
 def test_a_rank_loads_from_few_files(tmp_path):
     assert on_new_ranks(count_files, 1, tmp_path) == [[8, 8, 1, 1, 8]]
+
+
+def resume_by_columns(path):
+    def build():
+        torch.manual_seed(0)
+        model = autopar.compile(nn.Sequential(nn.Linear(9, 6), nn.Linear(6, 6)), cluster="cpu:3", strategy="zero3")
+        return model, torch.optim.Adam(model.parameters())
+
+    def step(model, optimizer):
+        model(torch.ones(3, 9)).square().sum().backward()
+        optimizer.step()
+        return autopar.full_state_dict(model)
+
+    model, optimizer = build()
+    for parameter in model.parameters():
+        masters.store_as(
+            parameter, Comm.of(model.mesh), ShardingSpec.split(parameter.ndim, parameter.ndim - 1, [0]), False
+        )
+        parameter.grad = torch.ones_like(parameter)
+    optimizer.step()
+    optimizer.zero_grad()
+    autopar.save(path, model, optimizer)
+    resumed = build()
+    with (
+        mock.patch.object(shards, "_MAX_WRITERS", 2),
+        mock.patch.object(shards, "read_header", wraps=shards.read_header) as opened,
+    ):
+        autopar.load(path, *resumed)
+    torch.testing.assert_close(step(*resumed), step(model, optimizer), rtol=0, atol=0)
+    return opened.call_count
+
+
+def test_a_model_without_a_plan_reads_only_its_own_file_however_that_is_cut(tmp_path):
+    """And the first rank's, which has the counters."""
+    assert on_ranks(resume_by_columns, 3, tmp_path) == [1, 2, 2]
 
 
 class Bag(nn.Module):

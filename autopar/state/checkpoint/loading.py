@@ -17,7 +17,7 @@ from autopar.base.errors import CheckpointError
 from autopar.job.comm import agreement
 from autopar.state.checkpoint import background, folder, optimizers
 from autopar.state.checkpoint.saving import Optimizers, checked_path, followed
-from autopar.state.checkpoint.shards import Incoming, fill
+from autopar.state.checkpoint.shards import Incoming, cut_like, fill
 from autopar.state.checkpoint.values import decode
 from autopar.state.checkpoint.weights import ModelTensors, listing
 from autopar.state.tensors.interface import fill_parameter
@@ -56,6 +56,8 @@ def check_and_load(
             identity != checked.identity for identity in agreement.gather(weights.comm, "loading", checked.identity)
         ):
             raise CheckpointError(f"Cannot {what}. The ranks see different checkpoints. Pass one path on all.")
+        for name, stored in checked.sources.items():
+            cut_like(weights.tensors[name], stored)
         return weights.on_each_rank(
             f"finish loading {path}, and the model is partly loaded", lambda: _apply(checked, weights)
         )

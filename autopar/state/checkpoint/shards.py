@@ -27,6 +27,7 @@ from autopar.state.checkpoint.files import (
     sha256_of,
 )
 from autopar.state.checkpoint.weights import ModelTensors, ranks_of
+from autopar.state.parameters import masters
 from autopar.state.tensors.conversion import local_in
 from autopar.state.tensors.dtensors import local_of
 from autopar.state.tensors.interface import custom_split, fill_parameter, global_shape, to_global
@@ -154,6 +155,21 @@ class StoredTensor:
             part = self.checkpoint.file(index)[self.key]
             window = tuple(slice(c - w, c - w + n) for (c, n), (w, _) in zip(common, wanted, strict=True))
             part.read([c - b for (c, _), (b, _) in zip(common, box, strict=True)], out[window])
+
+
+@torch.no_grad()
+def cut_like(target: Tensor, source: TensorSource) -> None:
+    """Each rank would read all files for a parameter that is cut across them. If it has no plan, it takes their cut."""
+    is_free = masters.is_claimed(target) and not masters.is_settled(target)
+    if not (is_free and isinstance(target, DTensor) and isinstance(source, StoredTensor)):
+        return
+    comm, (own, offload) = Comm.of(target.device_mesh), masters.storage_of(target)
+    dims = ShardingSpec.parse(source.layout).dims
+    pieces = [math.prod(source.mesh[axis] for factor in dim for axis in factor.axes) for dim in dims]
+    across = [count for count, dim in zip(pieces, own.dims, strict=True) if not any(factor.axes for factor in dim)]
+    if math.prod(across) > _MAX_WRITERS:
+        spec = ShardingSpec.split(target.ndim, pieces.index(max(pieces)), range(len(comm.shape)))
+        masters.store_as(target, comm, spec.normalized(comm.shape), offload)
 
 
 @torch.no_grad()
