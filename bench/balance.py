@@ -71,8 +71,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         ]
         for side, ratio in ratios.items()
     ]
-    print(common.table(["batch", "ms a step", "each rank's CPU ms", "over the even batch"], lines))
-    return int(ratios["five to one, balance=auto"][1] > TARGET)
+    print(common.table(["batch", "wall ms a step", "each rank's CPU ms", "over the even batch"], lines))
+    ratio = ratios["five to one, balance=auto"][1]
+    print(f"In wall time, five to one takes {ratio:.2f} times as long as an even batch. The target is {TARGET}.")
+    return int(ratio > TARGET)
 
 
 if __name__ == "__main__":

@@ -8,10 +8,12 @@ from typing import Any
 
 import sympy
 
+from autopar.codegen.code import CallCode
 from autopar.ir.graph import Joint, TensorMeta
 from autopar.ir.layout.sizes import product
 from autopar.ir.packing import RowCut
 from autopar.ops.kernels.attention import TENSORS
+from autopar.ops.kernels.packing import pack, unpack
 from autopar.space.space import Decisions, Space
 
 _MOST_PADDED_SHARE = 0.1
@@ -30,6 +32,24 @@ def row_cuts(space: Space, decisions: Decisions) -> frozenset[RowCut]:
             unit = product(factor.size for factor in factors[1:])
             cuts.add(RowCut(unit, tuple(space.grid.axes[axis] for axis in factors[0].axes)))
     return frozenset(cuts)
+
+
+def narrowed_pieces(space: Space, code: CallCode, joined: Iterable[Any]) -> dict[str, tuple[int, sympy.Symbol]]:
+    """As ``Pipeline.narrowed``. ``joined`` has the shapes of all that is put together from the micro-batches."""
+    joint, loop = space.nodes.joint, space.loop
+    widths = frozenset(packing.width for packing in joint.packings)
+    is_whole = not widths or loop.rows != space.signature.rows or any(depends(meta, widths) for meta in joined)
+    if is_whole or any(op.operator.rule.grouped_rows and op.node.target not in (pack, unpack) for op in loop.once):
+        return {}
+    found = {name: (1, packing.width) for packing in joint.packings for name in packing.inputs}
+    shapes = {value.node.name: value.meta.shape for value in space.nodes.values.values()}
+    for key, source, (dim, _, inner) in (each for slices in code.slices.values() for each in slices):
+        if own := symbols_in(shape := shapes[source.rpartition(" ")[2]]) & widths:
+            places = [(dim, inner)] * (inner in own) + [(at, size) for at, size in enumerate(shape) if size in own]
+            if len(places) != 1 or sum(depends(size, widths) for size in shape) != 1:
+                return {}
+            found[key] = places[0]
+    return found
 
 
 def padded_sizes(joint: Joint) -> frozenset[sympy.Symbol] | None:

@@ -70,7 +70,7 @@ def generate(target: Target, decisions: Decisions, options: Options, stage: int)
     for each in code.codes:
         verify(each)
     traffic = traffic_digest(code.codes)
-    pipeline = wire(target, decisions, code, starts_early=not options.cuda_graphs)  # A recording has its own gathers.
+    pipeline = wire(target, decisions, code, is_replayed=bool(options.cuda_graphs))
     joint = space.nodes.joint
     lengths, widths = padded_sizes(joint), frozenset(packing.width for packing in joint.packings)
     padded, is_packed = lengths or frozenset(), bool(widths) and lengths is not None

@@ -10,6 +10,7 @@ import torch
 from autopar.codegen.buckets import early_gathers
 from autopar.codegen.code import CallCode
 from autopar.codegen.lower import Target
+from autopar.codegen.packed import narrowed_pieces
 from autopar.ir.graph import TensorMeta
 from autopar.ir.layout.convert import Cut, Step, localize
 from autopar.ir.layout.sizes import divide, product
@@ -71,13 +72,14 @@ def place_of(space: Space, value: Value, piece: ShardingSpec) -> Place:
     return cut.dim, cut.outer, divide(product((cut.size, cut.inner)), space.loop.rows)
 
 
-def wire(target: Target, decisions: Decisions, code: CallCode, starts_early: bool) -> Pipeline:
+def wire(target: Target, decisions: Decisions, code: CallCode, is_replayed: bool) -> Pipeline:
     space, chunks, loop = target.space, decisions.chunks, target.space.loop
     stages = chunks.staging.stages
 
     def sent(value: Value) -> TensorMeta:
         return _local(target, value, decisions.spec(space.held(value)))
 
+    results, carries = tuple(_results(space, decisions, chunks)), tuple(_carries(target, decisions, chunks))
     return Pipeline(
         stages=stages,
         chunks=chunks.count,
@@ -87,10 +89,10 @@ def wire(target: Target, decisions: Decisions, code: CallCode, starts_early: boo
         runs_ahead=space.runs_ahead,
         underflows=any(value.backward and value.meta.dtype == torch.float16 for value in space.nodes.values.values()),
         inputs=tuple(_inputs(space, chunks)),
-        results=tuple(_results(space, decisions, chunks)),
+        results=results,
         slices=code.slices,
         messages={ends: {sent_key(v): sent(v) for v in values} for ends, values in sorted(chunks.crossings.items())},
-        carries=tuple(_carries(target, decisions, chunks)),
+        carries=carries,
         gradients={
             parameter.name: Gradient(
                 parameter.node.name, tuple(sorted({chunk % stages for chunk in terms})), chunks.holders[parameter]
@@ -102,8 +104,9 @@ def wire(target: Target, decisions: Decisions, code: CallCode, starts_early: boo
                 (i.args[-2], tuple(str(r.key) for r in i.inputs)) for i in early_gathers(target, own.segments[0])
             )
             for chunk, own in code.chunks.items()
-            if starts_early
+            if not is_replayed  # A recording has its own gathers, and serves one size.
         },
+        narrowed={} if is_replayed else narrowed_pieces(space, code, [each.meta for each in (*results, *carries)]),
     )
 
 

@@ -82,6 +82,8 @@ class Joint:
     hints: dict[sympy.Symbol, int] = field(default_factory=dict)
     rows: dict[fx.Node, int] = field(default_factory=dict)
     """The dimension of each input that holds the batch's rows."""
+    ragged: dict[fx.Node, int] = field(default_factory=dict)
+    """That of each input of which a local batch's ranks pass their own numbers of entries, such as pictures."""
     whole_outputs: set[int] = field(default_factory=set)
     """The outputs that replace a buffer. Like it, they are whole on every rank, also if they hold the batch's rows."""
     packings: list[Packing] = field(default_factory=list)

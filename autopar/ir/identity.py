@@ -19,7 +19,7 @@ def digest(facts: Any) -> str:
 
 def graph_digest(joint: Joint) -> str:
     """Equal for equal graphs with equal signatures."""
-    signature = (joint.outputs, joint.tangents, joint.gradients, joint.updates, joint.rows)
+    signature = (joint.outputs, joint.tangents, joint.gradients, joint.updates, joint.rows, *joint.ragged.items())
     return digest(([(node.name, _facts(node), joint.sources.get(node)) for node in joint.graph.nodes], signature))
 
 

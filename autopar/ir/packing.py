@@ -89,13 +89,17 @@ def borders_of(cuts: Iterable[RowCut], rows: int, values: Hints) -> tuple[int, .
     return tuple(sorted(borders))
 
 
-def fullest(costs: np.ndarray, borders: Sequence[int]) -> float:
-    """The largest mean among the groups' rows."""
-    return float((np.add.reduceat(costs, borders[:-1]) / np.diff(borders)).max())
+def fullest(costs: np.ndarray, borders: Sequence[int], parts: Sequence[int] = (0, 0)) -> np.ndarray:
+    """The largest mean among the groups' rows, in each part, which is a run of groups. Rows are the last dimension."""
+    means = np.add.reduceat(costs, borders[:-1], axis=-1) / np.diff(borders)
+    return np.maximum.reduceat(means, np.searchsorted(borders, parts[:-1]), axis=-1)
 
 
 def dealt(costs: np.ndarray, borders: Sequence[int]) -> np.ndarray:
-    """An order of the rows that levels the groups: the dearest first, each to the least loaded group that has room."""
+    """An order of the rows that levels the groups: the dearest first, each to the least loaded group that has room.
+
+    Single rows so come out sorted, and those that run side by side are alike.
+    """
     sizes, groups = np.diff(borders).tolist(), np.empty(len(costs), dtype=np.int64)
     heap = sorted((0.0, -size, group, size) for group, size in enumerate(sizes))
     for row in np.argsort(-costs, kind="stable").tolist():

@@ -90,6 +90,9 @@ class Pipeline:
     """By parameter name."""
     early: Mapping[int, tuple[tuple[Any, tuple[str, ...]], ...]]
     """For each of this stage's chunks, the gathers to start with the call, each with the keys of its masters."""
+    narrowed: Mapping[str, tuple[int, sympy.Symbol]]
+    """Empty unless each micro-batch may have its own widths. By key, what it gets with the call's: in which dimension,
+    and which width. That is the dimension's innermost factor."""
 
     @property
     def is_split(self) -> bool:

@@ -30,6 +30,7 @@ PASSES = (
     written_attention.fuse_written_attention,
     attention.pair_random_draws,
     simplify.drop_identities,
+    simplify.join_parts_in_place,
     picks.pick_within_rows,
     attention.keep_mask_structure,
     attention.share_key_heads,

@@ -8,7 +8,7 @@ from torch import fx
 
 from autopar.ir.layout.sizes import Size, plain
 from autopar.passes.editor import Editor, InsertionPoint, before_widening, value
-from autopar.passes.patterns import ADD, CAST, DIV, MUL, POW, VIEW, aten
+from autopar.passes.patterns import ADD, CAST, DIV, MUL, POW, VIEW, aten, match
 
 _NEUTRAL = {**dict.fromkeys((*ADD, aten.sub.Tensor, aten.sub.Scalar), 0), **dict.fromkeys((*MUL, *DIV, POW), 1)}
 _RESIZING = (aten.slice.Tensor, aten.slice_backward.default, aten.expand.default)
@@ -36,6 +36,26 @@ def _simpler(node: Any) -> fx.Node | None:
         return InsertionPoint(node).view(operand, result.shape) if is_needless else None
     narrow = before_widening(operand.args[0] if operand.target is VIEW else operand)
     return InsertionPoint(node).view(narrow, result.shape) if value(narrow).dtype == result.dtype else None
+
+
+def join_parts_in_place(editor: Editor) -> None:
+    """A tensor that is cut along its first dimension and put together again is only viewed, and can stay split."""
+    for node in editor.calls(aten.cat.default, aten.stack.default):
+        args: Any = node.args
+        parts, count, first = args[0], len(args[0]), args[0][0]
+        if any(args[1:]) or not first.args or not isinstance(whole := first.args[0], fx.Node):
+            continue
+        if node.target is aten.stack.default and value(first).ndim and isinstance(step := value(first).shape[0], int):
+            fits = all(
+                match((aten.slice.Tensor, "x", 0, i * step, (i + 1) * step), x, x=whole) for i, x in enumerate(parts)
+            )
+            fits = fits and value(whole).shape[0] == count * step
+        else:
+            is_cut = node.target is aten.cat.default and whole.target is aten.unbind.int and not any(whole.args[1:])
+            fits = is_cut and len(value(whole)) == count and all(x.args == (whole, i) for i, x in enumerate(parts))
+            whole = whole.args[0] if fits else whole
+        if fits and node not in editor.results:
+            editor.replace(node, InsertionPoint(node).view(whole, value(node).shape))
 
 
 def span(start: Any, end: Any, length: Size) -> tuple[Size, Size] | None:

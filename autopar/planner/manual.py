@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from autopar.ops.rules.options import Split
-from autopar.space.factors import Role
+from autopar.space.factors import DATA, Role
 from autopar.space.grid import Duty, Grid
 from autopar.space.groups import Member
 from autopar.strategies import Degrees
@@ -33,7 +33,8 @@ class ManualStrategy:
     def preferences(self, leader: Member, axes: Sequence[int]) -> Iterator[list[bool]]:
         """Sets of an operator's options, the most important first. One that cannot be met is passed over."""
         special = {axis for axis, duty in enumerate(self.duties) if duty.has_experts or duty.degree == "cp"}
-        pairs = [{a for a, use in enumerate(o.uses) if isinstance(use, Split) and use.partner} for o in leader.options]
+        partners = ([leader.menu.role(getattr(use, "partner", None)) for use in each.uses] for each in leader.options)
+        pairs = [{axis for axis, role in enumerate(roles) if role not in (None, *DATA)} for roles in partners]
         yield [paired <= special for paired in pairs]
         for axis in axes:
             uses = [option.uses[axis] for option in leader.options]
@@ -46,11 +47,11 @@ class ManualStrategy:
 
     def _roles(self, leader: Member, duty: Duty) -> Iterator[tuple[tuple[Role | None, ...], bool]]:
         if duty.degree == "dp":
-            yield from (((Role.ROWS,), True), ((None,), True))
+            yield from ((DATA, True), ((None,), True))
         elif duty.degree == "cp":
             yield (Role.SEQUENCE, Role.WEIGHT), True
         else:
-            yield (Role.ROWS,), False
+            yield DATA, False
             if leader.op.is_heavy:
                 yield from (((role,), True) for role in (Role.WEIGHT, Role.ACROSS, Role.STREAM))
             yield (Role.STREAM,), False

@@ -59,7 +59,9 @@ def sampled_widths(joint: Joint, options: Options, counts: Sequence[int]) -> Wid
     lengths = np.array([packing.lengths for packing in joint.packings])
     borders = borders_of([RowCut(1, tuple(counts))], lengths.shape[1], {})
     orders = [slice(None), *[dealt(lengths.sum(0), borders)] * options.deals_rows]
-    return min((tuple(max(math.ceil(fullest(row[order], borders)), 1) for row in lengths) for order in orders), key=sum)
+    return min(
+        (tuple(max(math.ceil(fullest(row[order], borders)[0]), 1) for row in lengths) for order in orders), key=sum
+    )
 
 
 def search(task: Task, storage_mesh: MeshShape | None, peak_bytes: Callable[[Plan, Hints], int]) -> tuple[Plan, Memory]:

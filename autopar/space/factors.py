@@ -25,12 +25,17 @@ MAX_FACTORS = 4
 
 class Role(Enum):
     ROWS = "the batch's rows"
+    RAGGED = "entries that rows have any number of, such as pictures"
     WEIGHT = "a dimension of a layer's weights"
     STREAM = "a dimension of weights that is also a transformer's residual stream"
     ACROSS = "a dimension of weights, cut without regard to its factors"
     SEQUENCE = "the positions that attention runs over"
     EXPERTS = "the experts of a mixture"
     OTHER = "any other"
+
+
+DATA = (Role.ROWS, Role.RAGGED)
+"""What data parallelism splits."""
 
 
 class Factors:
@@ -208,8 +213,10 @@ class Factors:
             if Role.SEQUENCE in map(roles.get, self._strands_of([self._dims[op.result][dim]])):
                 parts = self._strands_of(self._dims[x][dim] for x in op.operands if x.meta.ndim == ndim)
                 roles = dict.fromkeys(parts, Role.SEQUENCE) | roles
-        rows = (self._dims[self._nodes.values[node]][dim] for node, dim in self._nodes.joint.rows.items())
-        return roles | dict.fromkeys(self._strands_of(rows), Role.ROWS)
+        for role, inputs in ((Role.RAGGED, self._nodes.joint.ragged), (Role.ROWS, self._nodes.joint.rows)):
+            dims = (self._dims[self._nodes.values[node]][dim] for node, dim in inputs.items())
+            roles.update(dict.fromkeys(self._strands_of(dims), role))
+        return roles
 
     def _find_useless(self) -> set[Any]:
         """Strands of weights that some operator cannot split, where a sibling can be: a head's width, beside heads."""
@@ -226,7 +233,7 @@ class Factors:
             strands = {factor: self._strands[dim, *factor] for factor in self._factors_of(dim)}
             found = [(*f, self._roles.get(s, Role.OTHER)) for f, s in strands.items() if s not in self._useless]
             hints = self._nodes.joint.hints
-            largest = sorted(found, key=lambda f: (f[2] is not Role.ROWS, -evaluate(f[1], hints)))[:MAX_FACTORS]
+            largest = sorted(found, key=lambda f: (f[2] not in DATA, -evaluate(f[1], hints)))[:MAX_FACTORS]
             offered = [factor for factor in found if factor in largest]
             if len(strands) > 1 and offered and all(role in (Role.WEIGHT, Role.STREAM) for *_, role in offered):
                 # The plain split of a weight, for meshes that no single factor suits, and for pins.

@@ -14,7 +14,8 @@ from autopar.space.nodes import Nodes, Op, Value
 def keeps_rows_apart(factors: Factors, op: Op, results: list[Value]) -> bool:
     """Whether a call that reads rows computes these results from each row alone."""
     letters = {split.letter for split, role in factors.splits(op) if role is Role.ROWS}
-    return len(letters) == 1 and all(map(factors.has_rows, results))
+    is_alone = len(letters) == 1 and letters.isdisjoint(op.operator.rule.only_paired)
+    return is_alone and all(map(factors.has_rows, results))
 
 
 def couples_rows(joint: Joint) -> bool:

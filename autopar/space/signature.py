@@ -12,7 +12,7 @@ from autopar.space.structure import Structure
 
 
 class Signature:
-    """With a local batch, rows are split over all ranks. Everything else is whole."""
+    """With a local batch, rows and ragged inputs are split over all ranks. Everything else is whole."""
 
     def __init__(self, structure: Structure, mesh: MeshShape, local_batch: bool) -> None:
         nodes, joint, axes = structure.nodes, structure.nodes.joint, range(len(mesh))
@@ -34,9 +34,9 @@ class Signature:
         }
         """Of the placeholders and results whose rows are split."""
         if local_batch:
-            for node, dim in joint.rows.items():
+            for node, dim in (joint.rows | joint.ragged).items():
                 self.given[nodes.values[node]] = ShardingSpec.split(node.meta["value"].ndim, dim, axes)
-                self.places[nodes.values[node]] = (dim, 1, 1)
+            self.places.update((nodes.values[node], (dim, 1, 1)) for node, dim in joint.rows.items())
             for index, node in joint.tangents.items():
                 spec, place = self.output_specs[index], self.output_rows[index]
                 self.given[nodes.values[node]] = spec if place else spec.with_partial(axes)

@@ -8,14 +8,14 @@ from functools import lru_cache
 from autopar.ir.layout.convert import coarser
 from autopar.ir.layout.spec import MeshShape, ShardingSpec
 from autopar.ops.rules.options import Piece, Split, Use
-from autopar.space.factors import Role
+from autopar.space.factors import DATA, Role
 from autopar.space.grid import Grid
 from autopar.space.loop import Loop
 from autopar.space.nodes import Op
 
 _ROLES = {
     "pp": set(),
-    "dp": {Role.ROWS},
+    "dp": {*DATA},
     "cp": {Role.SEQUENCE},
     "tp": {Role.WEIGHT, Role.ACROSS, Role.STREAM, Role.SEQUENCE, Role.OTHER},
 }

@@ -82,7 +82,7 @@ def test_dealing_levels_the_groups():
         costs = generator.lognormal(6, 0.9, borders[-1]).clip(16, 2048)
         order = dealt(costs, borders)
         assert sorted(order) == list(range(len(costs)))
-        ratios.append([fullest(each, borders) / costs.mean() for each in (costs, costs[order])])
+        ratios.append([fullest(each, borders)[0] / costs.mean() for each in (costs, costs[order])])
     before, after = np.mean(ratios, 0)
     assert before > 1.5 and after < 1.1
 
@@ -134,13 +134,25 @@ def _train_pooled(plain, model, lengths, counts):
 @pytest.mark.parametrize("options", [{}, {"microbatches": 2}, {"stages": 2, "microbatches": 2, "strategy": "auto"}])
 @ranks(2)
 def test_each_rank_gets_its_own_results_back(options):
-    lengths, flops = [20, 19, 18, 20, 4, 3, 5, 4], []
+    """Without it, one rank of each micro-batch has the long rows. A stage's only rank has nobody to wait for."""
+    lengths, flops = [20, 19, 4, 3, 18, 20, 5, 4] if options else [20, 19, 18, 20, 4, 3, 5, 4], []
     for balance in (False, True):
         plain, model = twins(Pooled(), batch="local", balance=balance, **options)
         flops.append(_train_pooled(plain, model, lengths, (4, 4)))
         assert_sharded(model)
     _train_pooled(plain, model, lengths, (7, 1))
-    assert flops[1] < 0.7 * flops[0]
+    assert flops[1] == flops[0] if "stages" in options else flops[1] < 0.7 * flops[0]
+
+
+@pytest.mark.parametrize("options", [{"microbatches": 4}, {"stages": 2, "microbatches": 8, "strategy": "auto"}])
+@ranks(2)
+def test_micro_batches_of_one_row_have_their_own_widths(options):
+    """Rows that run side by side are alike, so that few slots are fillers."""
+    batches, flops = ([20, 3, 20, 4, 3, 19, 4, 20], [20] * 8), []
+    plain, model = twins(Pooled(), batch="local", balance=True, **options)
+    for lengths in batches:
+        flops.append(_train_pooled(plain, model, lengths, (4, 4)))
+    assert flops[0] < 1.03 * flops[1] * sum(batches[0]) / sum(batches[1])
 
 
 @ranks(3)

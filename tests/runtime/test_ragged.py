@@ -164,7 +164,8 @@ def _one_batch(parts):
 @ranks(2)
 def test_vision_language_models_train_on_mixed_batches(name, fallback):
     build = globals()[name]
-    plain, model = twins(build(), batch="local", fallback=fallback)
+    vouched = {"input_ids": 0} if (name, fallback) == ("_qwen", "whole") else None  # It has no graph, so no proof.
+    plain, model = twins(build(), batch="local", fallback=fallback, pad=vouched)
     for step, sizes in enumerate((((2, 12), (0, 7)), ((1, 8), (2, 11)))):
         parts = [_batch(build, *size, seed=step + size[1]) for size in sizes]
         actual = model(**parts[dist.get_rank()])

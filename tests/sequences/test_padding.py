@@ -82,6 +82,12 @@ def written_out(family, **sizes):
     return getattr(transformers, f"{family}ForCausalLM")(config)
 
 
+def deberta():
+    sizes = dict(vocab_size=CLASSES, hidden_size=16, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2)
+    more = dict(relative_attention=True, pos_att_type=["c2p", "p2c"], position_buckets=8)
+    return transformers.DebertaV2ForMaskedLM(transformers.DebertaV2Config(**sizes, **more)).eval()
+
+
 def classifier(**more):
     config = decoder(pad_token_id=0, **more).config
     return transformers.LlamaForSequenceClassification(config)
@@ -234,6 +240,8 @@ CASES = {
         NONE,
         right_padded,
     ),
+    "relative scores": (lambda: Reading(deberta()), ALL, lambda _: padded_batch([(1, 3), (3, 12), (0, 0), (0, 5)])),
+    "relative scores of a hole": (lambda: Reading(deberta()), NONE),
     "scores by hand": (lambda: ByHand(hide_keys), ALL),
     "causal scores": (lambda: ByHand(hide_future), ALL, lambda _: padded_batch([(0, 12), (0, 2), (0, 5)])),
     "a first query that sees no key": (
@@ -286,7 +294,8 @@ def what_is_packed(binding):
     products = [node for node in joint.graph.nodes if node.target in (aten.mm.default, aten.addmm.default)]
     names = [node.meta["modules"][-1].name if node.meta["modules"] else "" for node in products]
     name = max(
-        (name for name in names if re.search(r"(\bq|q_proj|query|query_key_value|Wqkv|c_attn)$", name)), key=names.index
+        (name for name in names if re.search(r"(\bq|q_proj|query|\.query_proj|query_key_value|Wqkv|c_attn)$", name)),
+        key=names.index,
     )
     own = [node for node, each in zip(products, names, strict=True) if each == name]
     return tuple(any(depends(x.meta["value"], widths) for x in own[at].all_input_nodes) for at in (0, -1))

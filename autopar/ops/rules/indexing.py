@@ -224,9 +224,3 @@ def histogram(call: Call) -> Rule:
     low, high = argument(call, "min"), argument(call, "max")
     # Equal bounds ask for the range of the data.
     return Rule(unsplit(call) if low == high else ([free(call.operands[0].shape)], [((),)]))
-
-
-@rule(*ops("masked_scatter masked_scatter_backward put repeat_interleave.Tensor nonzero_static"))
-def in_element_order(call: Call) -> Rule:
-    """Where an element goes depends on all the elements before it."""
-    return Rule(unsplit(call))

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from autopar.ir.packing import ROW_GROUPS, Mark, Packing
+from autopar.ir.packing import ROW_GROUPS, Mark, Packing, fullest
 from autopar.job.comm import agreement
 from autopar.runtime.batch.join import Batch
 
@@ -94,18 +94,22 @@ class Slots(NamedTuple):
 
     spans: Spans
     borders: tuple[int, ...]
+    parts: tuple[int, ...]
+    """The borders of the micro-batches, if each has its own widths. Otherwise those of the batch."""
 
-    def least_widths(self) -> list[int]:
-        totals = np.add.reduceat(self.spans[:, 1], self.borders[:-1], axis=1)
-        return (-(-totals // np.diff(self.borders))).max(1).clip(1).tolist()
+    def least_widths(self) -> np.ndarray:
+        """For each packing, those of the parts."""
+        return np.ceil(fullest(self.spans[:, 1], self.borders, self.parts)).astype(np.int64).clip(1)
 
     def inputs(self, number: int, width: int, rows: range, device: torch.device) -> Sequence[Tensor]:
-        """``Packing.inputs`` for some of the rows."""
+        """``Packing.inputs`` for some of the rows. Past a part's own width, each of its rows has fillers."""
         (starts, lengths), borders = self.spans[number], np.array(self.borders)
         before, own = np.concatenate([[0], lengths.cumsum()]), np.array(rows, dtype=np.int64)[:, None]
-        group = borders.searchsorted(own, "right")
+        group, slots, used = borders.searchsorted(own, "right"), np.arange(width), np.array(width)
         first, end = borders[group - 1], borders[group]
-        token = before[first] + (own - first) * width + np.arange(width)
+        if len(self.parts) > 2:
+            used = self.least_widths()[number][np.searchsorted(self.parts, own, "right") - 1]
+        token = np.where(slots < used, before[first] + (own - first) * used + slots, before[end])
         row = np.minimum(before.searchsorted(token, "right"), end) - 1
         position = np.where(token < before[end], starts[row] + token - before[row], -1)
         return torch.from_numpy(np.stack([row - own, position, row * ROW_GROUPS])).to(device).unbind()

@@ -41,8 +41,6 @@ class BatchSpec:
     """The inputs and dimensions that are padded or ragged."""
     unproven: set[tuple[int, int]] = field(default_factory=set)
     """Those of them that are padded without the user's word, so that the graph must show it to be harmless."""
-    is_masked: bool = False
-    """The model's library promises that it hides the padding."""
 
 
 class InputRoles:
@@ -133,7 +131,6 @@ class InputRoles:
                     break
                 continue
             found.unproven = _unproven(found, ranks, given, floats)
-            found.is_masked = any(hint.hides_padding for hint in hints) and found.padded.keys().isdisjoint(floats)
             return found
         raise refusals[0]
 

@@ -45,7 +45,8 @@ class Balancer:
         program = compiled.program
         counts = (program.pipeline.microbatches, *program.mesh[program.pipeline.stages > 1 :])
         borders = borders_of(program.row_cuts if spans is not None else [RowCut(1, counts)], rows, binding.values)
-        if not 1 < len(borders) - 1 < rows:
+        parts = binding.parts(rows)
+        if len(borders) == len(parts) or (len(borders) > rows and len(parts) == 2):
             return ()
         tokens = np.ones(rows) if spans is None else spans[:, 1].sum(0)
         pairs = self._document_pairs(positions[0]) if positions else tokens**2
@@ -53,11 +54,15 @@ class Balancer:
         compute_s = sum(times_s.values())
         share = times_s.get("attention", 0.0) / (compute_s or 1)
         costs = np.round(_MEAN_COST * ((1 - share) * _relative(tokens) + share * _relative(pairs)))
-        before, least = fullest(costs, borders) / _MEAN_COST, 0 if self._option else _LEAST_GAIN
+
+        def spent(costs: np.ndarray) -> float:
+            return float(np.average(fullest(costs, borders, parts), weights=np.diff(parts))) / _MEAN_COST
+
+        before, least = spent(costs), 0 if self._option else _LEAST_GAIN
         if before - 1 <= least:
             return ()
         order = dealt(costs, borders)
-        gain_s = (before - fullest(costs[order], borders) / _MEAN_COST - least) * compute_s * counts[0]
+        gain_s = (before - spent(costs[order]) - least) * compute_s * counts[0]
         if gain_s <= (0 if self._option else self._traffic_s(batch, binding)) or compiled.reads_order:
             return ()
         return tuple(order.tolist())

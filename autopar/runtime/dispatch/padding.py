@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import sympy
@@ -36,16 +36,11 @@ class _Objection(NamedTuple):
 
 @dataclasses.dataclass
 class _Evidence:
-    """About one compilation, or about the part of a forward without one that can be traced."""
+    """About one compilation."""
 
     request_for: Callable[[Shapes], Request]
     traces: list[Trace | None]
     proofs: dict[Any, PaddingProof] = dataclasses.field(default_factory=dict)
-    unused: Collection[int] = ()
-    """Inputs that the traces leave out, whose sizes therefore do not count."""
-
-    def seen(self, shapes: Shapes) -> Shapes:
-        return tuple((1,) * len(shape) if index in self.unused else shape for index, shape in enumerate(shapes))
 
 
 class PaddingCheck:
@@ -53,7 +48,7 @@ class PaddingCheck:
 
     def __init__(self, part: ModelPart) -> None:
         self._part = part
-        self._evidence: weakref.WeakKeyDictionary[CompiledCall | CallKind, _Evidence] = weakref.WeakKeyDictionary()
+        self._evidence: weakref.WeakKeyDictionary[CompiledCall, _Evidence] = weakref.WeakKeyDictionary()
         self._lasting: dict[Any, RunAsPython] = {}
 
     def known_objection(self, call: Invocation[CallKind], batch: Batch) -> RunAsPython | None:
@@ -64,8 +59,8 @@ class PaddingCheck:
         if not batch.spec.unproven:
             return None
         found: _Objection | None = _Objection("it is not one graph")
-        if evidence := self._evidence_of(binding.compiled) if binding else self._evidence_of_text(call, batch):
-            comm, own = self._part.context.comm, self._own_objection(call, batch, evidence)
+        if binding:
+            comm, own = self._part.context.comm, self._own_objection(call, batch, self._evidence_of(binding.compiled))
             if not agreement.on_any_rank(comm, f"padding the inputs of {self._part.title}", own is not None):
                 return None
             found = next(filter(None, comm.gather_objects(own)))
@@ -86,38 +81,13 @@ class PaddingCheck:
             self._evidence[compiled] = _Evidence(request_for, [compiled.trace.padded or compiled.trace])
         return self._evidence[compiled]
 
-    def _evidence_of_text(self, call: Invocation[CallKind], batch: Batch) -> _Evidence | None:
-        """Where a library's handling of pictures is all that has no graph, the call without them is proven."""
-        part, kind, key, rows = self._part, call.kind, call.kind.key, batch.spec.dims
-        hints = part.context.compiler.input_hints(part.module) if batch.spec.is_masked else {}
-        media = {name for name in kind.names if name in hints and hints[name].is_ragged and name in call.kwargs}
-        if not media:
-            return None
-        known = self._evidence.get(kind)
-        if known is None or not all(trace.is_current() for trace in known.traces if trace):
-            unused = set(map(kind.names.index, media))
-            rows = {index: dim for index, dim in rows.items() if index not in unused}
-            entry = getattr(part.module, key.options.method) if key.options.method else part.module
-
-            def on_text(*args: Any, **kwargs: Any) -> Any:
-                return entry(*args, **{name: value for name, value in kwargs.items() if name not in media})
-
-            def request_for(shapes: Shapes) -> Request:
-                args, kwargs = compilation.arguments(key.structure, key.leaves, shapes, ())
-                return Request(part.module, part.name, args, kwargs, False, rows, set(rows.items()), entry=on_text)
-
-            known = self._evidence[kind] = _Evidence(request_for, [], unused=unused)
-        return known
-
     def _own_objection(self, call: Invocation[CallKind], batch: Batch, evidence: _Evidence) -> _Objection | None:
         own, spec = batch.unpadded_shapes(call.leaves), batch.spec
         if own == batch.shapes or not spec.counts[batch.comm.index]:
             return None
         is_long = all(own[index][dim] > 1 or batch.shapes[index][dim] < 2 for index, dim in spec.unproven)
         trace = self._trace_for(evidence, batch, own) if is_long else None
-        if evidence.traces == [None]:
-            return _Objection("it is not one graph", is_lasting=True)
-        if trace is None or trace.bind(evidence.seen(batch.shapes)) is None:
+        if trace is None or trace.bind(batch.shapes) is None:
             return _Objection(f"it takes another path for the lengths of rank {batch.comm.index}")
         proofs, key = evidence.proofs, (id(trace), frozenset(spec.unproven), *spec.padded.items())
         if key not in proofs:
@@ -136,14 +106,14 @@ class PaddingCheck:
 
     def _trace_for(self, evidence: _Evidence, batch: Batch, own: Shapes) -> Trace | None:
         """A trace that covers this rank's own sizes, and if possible the padded ones."""
-        traces, own, padded = evidence.traces, evidence.seen(own), evidence.seen(batch.shapes)
+        traces = evidence.traces
         covering = [trace for trace in traces if trace and trace.bind(own) is not None]
         if not covering and len(traces) < _MAX_TRACES:
             request = evidence.request_for(own)
             request = dataclasses.replace(request, dynamic=request.dynamic | batch.spec.varying)
             traces.append(self._part.context.compiler.trace_alone(request))
             return traces[-1]
-        return max(covering, key=lambda trace: trace.bind(padded) is not None, default=None)
+        return max(covering, key=lambda trace: trace.bind(batch.shapes) is not None, default=None)
 
     def trim(self, outputs: list[Tensor], call: Invocation[CallKind], batch: Batch, binding: Binding) -> None:
         """Cut the outputs back to the sizes that this rank's own inputs give."""

@@ -14,7 +14,7 @@ import numpy as np
 from torch import Tensor
 
 from autopar.ir.layout.sizes import Hints, evaluate
-from autopar.ir.packing import borders_of
+from autopar.ir.packing import RowCut, borders_of
 from autopar.ir.program import gradient_key, output_key, update_key
 from autopar.ir.tree import Structure
 from autopar.runtime.batch.packing import Rounding, Slots, Spans
@@ -68,11 +68,24 @@ class Binding:
         pairs = zip(self.slots.spans[:, 1], self.compiled.trace.joint.packings, strict=True)
         return max((int(lengths.sum()), len(lengths) * evaluate(p.length, self.values)) for lengths, p in pairs)
 
+    @property
+    def own_widths(self) -> tuple[Any, ...]:
+        """Of each micro-batch, where they differ: pairs of a symbol and its value."""
+        if self.slots is None or len(self.slots.parts) < 3:
+            return ()
+        symbols = [packing.width for packing in self.compiled.trace.joint.packings]
+        return tuple(tuple(zip(symbols, own, strict=True)) for own in self.slots.least_widths().T.tolist())
+
+    def parts(self, rows: int) -> tuple[int, ...]:
+        """As ``Slots.parts``."""
+        pipeline = self.compiled.program.pipeline
+        return borders_of([RowCut(1, (pipeline.microbatches,))], rows, {}) if pipeline.narrowed else (0, rows)
+
     def packed(self, spans: Spans) -> Binding:
         """For these real tokens. It may be over the budget."""
         compiled, values = self.compiled, self.values
-        slots = Slots(spans, borders_of(compiled.program.row_cuts, spans.shape[2], values))
-        least, rows = slots.least_widths(), max(b - a for a, b in pairwise(slots.borders))
+        slots = Slots(spans, borders_of(compiled.program.row_cuts, spans.shape[2], values), self.parts(spans.shape[2]))
+        least, rows = slots.least_widths().max(1).tolist(), max(b - a for a, b in pairwise(slots.borders))
         for widths in compiled.rounding.choices(least, rows) if compiled.program.is_replayed else ():
             most = (p.length if isinstance(p.length, int) else math.inf for p in compiled.trace.joint.packings)
             rounded = self._with(slots, list(map(min, widths, most)))
@@ -90,7 +103,8 @@ class Binding:
             return self.packed(np.array([[[0] * rows, [length] * rows] for rows, length in shapes]))
         own: Any = self.packed(other.slots.spans)
         is_same = self.compiled.program.is_random and set(own.slots.borders) <= set(other.slots.borders)
-        return self._with(other.slots, other.widths) if is_same else own
+        is_cut_alike = len(other.slots.parts) == 2 or other.slots.parts == own.slots.parts
+        return self._with(other.slots, other.widths) if is_same and is_cut_alike else own
 
     def _with(self, slots: Slots, widths: Sequence[Any]) -> Binding:
         compiled = self.compiled

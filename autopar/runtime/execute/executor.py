@@ -41,12 +41,12 @@ class Executor:
     def __init__(self, program: Program, comm: Comm) -> None:
         self._program, self._pipeline, self._comm, self._assumed = program, program.pipeline, comm, 1.0
         self._actions = lru_cache(maxsize=64)(program.actions)
-        self._routing = lru_cache(maxsize=64)(lambda values: Routing(program, comm, dict(values)))
+        self._routing = lru_cache(maxsize=64)(lambda values, widths: Routing(program, comm, dict(values), widths))
 
-    def forward(self, state: State, values: Hints) -> None:
-        """``values`` are those of the sizes that vary."""
+    def forward(self, state: State, values: Hints, widths: tuple[Any, ...] = ()) -> None:
+        """``values`` are those of the sizes that vary, and ``widths`` as for ``Routing``."""
         state[REPLAY] = []
-        routing = self._routing(tuple(values.items())) if self._pipeline.is_split else None
+        routing = self._routing(tuple(values.items()), widths) if self._pipeline.is_split else None
         if routing and self._pipeline.runs_ahead:
             state.update(self._run_ahead(state, routing))
         else:

@@ -111,9 +111,9 @@ class Microbatches:
             own.update({key: state[key] for key in state.keys() - own.keys() if not is_saved(key)})
         for end in pipeline.inputs:
             if chunk in end.chunks and end.is_backward == (kind == "backward"):
-                own[end.key] = self._pieces[end.key][microbatch]
+                own[end.key] = self._routing.narrowed(end.key, self._pieces[end.key][microbatch], microbatch)
         for key, source, place in pipeline.slices[chunk, kind == "backward"]:
-            own[key] = self._routing.rows_of(state[source], place, microbatch)
+            own[key] = self._routing.narrowed(key, self._routing.rows_of(state[source], place, microbatch), microbatch)
         for edge, keys in pipeline.messages.items():
             if edge[1] == chunk and (envelope := Envelope(*edge, microbatch)).kind == kind:
                 tensors = self._unsent.pop(envelope) if envelope in self._unsent else self._waits.pop(envelope)()

@@ -21,14 +21,17 @@ from autopar.job.comm.pieces import piece, piece_shape
 class Routing:
     """A local batch has rows split over all ranks. A micro-batch is a run of rows, split over each stage's ranks."""
 
-    def __init__(self, program: Program, comm: Comm, values: Hints) -> None:
+    def __init__(self, program: Program, comm: Comm, values: Hints, widths: Sequence[Any] = ()) -> None:
+        """``widths``: for each micro-batch, pairs of a symbol and its own value."""
         pipeline, stages = program.pipeline, program.pipeline.stages
         self.program, self.comm, self._stages, self._width = program, comm, stages, comm.size // stages
         self._rows: int = evaluate(pipeline.rows, values) or 0
         self.count = max(sum(map(bool, _lengths(self._rows, [pipeline.microbatches]))), 1)
         """Of the micro-batches that have rows."""
-        self._values = [{**values, MICROBATCH: j} for j in range(self.count)]
-        self.sizes = [program.sizes(values, j) for j in range(self.count)]
+        self._values = {None: {**values, MICROBATCH: 0}} | {
+            j: {**values, **dict(widths[j] if widths else ()), MICROBATCH: j} for j in range(self.count)
+        }
+        self.sizes = [program.sizes(self._values[j], j) for j in range(self.count)]
         tied = ((a, b) for gradient in pipeline.gradients.values() for a in gradient.makers for b in gradient.holders)
         self.peers = sorted({(a % stages, b % stages) for a, b in (*pipeline.messages, *tied) if (a - b) % stages})
         """Each stage that sends to another, with that one."""
@@ -47,13 +50,22 @@ class Routing:
         self._to_workers = mine.bincount(minlength=self._width).tolist()
         self._from_callers = callers[workers == own].bincount(minlength=comm.size).tolist()
 
-    def numbers(self, sizes: Sequence[Size], microbatch: int = 0) -> Any:
+    def numbers(self, sizes: Sequence[Size], microbatch: int | None = None) -> Any:
         return tuple(evaluate(size, self._values[microbatch]) for size in sizes)
 
     def rows_of(self, whole: Tensor, place: Place, microbatch: int) -> Tensor:
         dim, outer, inner = self.numbers(place)
         cut = ((dim, outer, self._rows, inner), self.program.pipeline.microbatches, microbatch)
         return piece(whole, *cut).reshape(piece_shape(whole.shape, *cut)).contiguous()
+
+    def narrowed(self, key: str, x: Tensor, microbatch: int) -> Tensor:
+        """A micro-batch's piece, without the slots past its own width."""
+        if (place := self.program.pipeline.narrowed.get(key)) is None:
+            return x
+        dim, whole, own = place[0], self._values[None][place[1]], self._values[microbatch][place[1]]
+        return (
+            x.unflatten(dim, (x.shape[dim] // whole, whole)).narrow(dim + 1, 0, own).flatten(dim, dim + 1).contiguous()
+        )
 
     def scatter(self, end: Boundary, x: Tensor) -> Sequence[Tensor]:
         """Each micro-batch's piece of the caller's rows, on the stages that read them."""

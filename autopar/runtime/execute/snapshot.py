@@ -78,12 +78,12 @@ class Snapshot:
             state[SEED] = self._seed
         if profiler := compiled.part.context.meter.current_profiler:
             state[TIMER] = profiler.for_call(compiled.part.name, compiled.plan)
-        compiled.executor.forward(state, binding.values)
+        compiled.executor.forward(state, binding.values, binding.own_widths)
         return state
 
     def _enter_slots(self, state: State, binding: Binding) -> None:
         packings, slots, rows = binding.compiled.trace.joint.packings, binding.slots, self._rows
-        draws = [(p.draws, slots.borders, binding.widths) for p in packings if slots and p.draws]
+        draws = [(p.draws, *slots[1:], binding.widths) for p in packings if slots and p.draws]
         if self._draws not in (None, draws):
             raise BackwardError(
                 "Forward must run again for this backward, with its tokens packed in another way, so dropout would "

@@ -25,6 +25,7 @@ from autopar.space.padding.ranges import exactly, is_elementwise, name_of
 SOFTMAXES = (aten._softmax.default, aten._safe_softmax.default)
 _BROADCASTS = (VIEW, aten.unsqueeze.default, aten.expand.default)
 _CARRIERS = (*_BROADCASTS, aten.squeeze.dim, CLONE, CAST)
+_NEGATIONS = (aten.logical_not.default, aten.bitwise_not.default)
 _TARGETS = {head_loss: 3, token_scores: 3, pick: 1}
 """Where each loss takes its labels."""
 _SHIFTED = (aten.slice.Tensor, (aten.constant_pad_nd.default, "input", [0, "shift"], "fill"), "dim", "shift", "_")
@@ -77,7 +78,7 @@ class Marks:
         """The input that makes ``node`` hold ``dead``, and whether nothing else does."""
         is_exact = True
         while True:
-            if node.target in (aten.logical_not.default, aten.bitwise_not.default):
+            if node.target in _NEGATIONS:
                 dead = 1 - dead
             elif node.target in (aten.ne.Scalar, aten.eq.Scalar):
                 is_equal = dead == (node.target is aten.eq.Scalar)
@@ -98,6 +99,14 @@ class Marks:
         return node, Mark(self._inputs.index(leaf), shift, int(dead)), is_exact
 
     def terms(self, flag: fx.Node, shown: bool) -> MaskTerms | None:
+        """A mask may also be the product of the keys' numbers and the queries'."""
+        is_turned = flag.target in _NEGATIONS
+        found = match((CAST, (MUL, "a", "b")), flag.args[0] if is_turned else flag)
+        if found and shown != is_turned and value(flag).ndim == 4 and all(map(value, found.values())):
+            rows, _, queries, keys = value(flag).shape
+            sides = {value(x).shape: [(x, True)] for x in found.values()}
+            if list(map(sides.__contains__, shapes := ((rows, 1, queries, 1), (rows, 1, 1, keys)))) == [True] * 2:
+                return MaskTerms(None, None, None, sides[shapes[0]], sides[shapes[1]], True)
         return self._reader.terms(flag, shown)
 
     def picked(self, call: Any) -> tuple[Pick, fx.Node] | None:

@@ -173,6 +173,8 @@ class TokenFlow:
         )
         count, made = sum(map(bool, own)), {each: results[each.index] for each in op.values()}
         kept = {each: tokens for each, tokens in made.items() if any(tokens)}
+        if op.node.target is aten.bmm.default and any(0 < sum(map(bool, x)) < count for x in operands + results):
+            return self._among_scores(op)
         require(all(sum(map(bool, tokens)) in (0, count) for tokens in results))
         call = PackableCall([x if any(x) else None for x in operands], [x if any(x) else None for x in results])
         is_broadcast = any(0 < sum(map(bool, tokens)) < count for tokens in operands)

@@ -20,7 +20,7 @@ _HINTS: InputHints = {
     **dict.fromkeys(_MEDIA, InputHint(dim=0, is_ragged=True)),
     ("position_ids", 3): InputHint(fill=0, dim=1),
     # In a mask of more dimensions, zero may mean that a position is seen.
-    ("decoder_attention_mask", 2): InputHint(fill=0, marks_tokens=True),
+    **{(name, 2): InputHint(fill=0, marks_tokens=True) for name in ("attention_mask", "decoder_attention_mask")},
     "logits_to_keep": InputHint(counts_from_end=True),
     "row_loss_weights": InputHint(dim=0),
 }
@@ -31,19 +31,10 @@ def input_hints(module: nn.Module) -> InputHints:
     text = getattr(config, "text_config", None) or config
     token = getattr(text, "pad_token_id", None)
     ids = InputHint(fill=token if isinstance(token, int) and 0 <= token < getattr(text, "vocab_size", token + 1) else 0)
-    mask = InputHint(fill=0, marks_tokens=True, hides_padding=_is_stock_decoder(module))
-    return {**_HINTS, "input_ids": ids, "decoder_input_ids": ids, ("attention_mask", 2): mask}
+    return {**_HINTS, "input_ids": ids, "decoder_input_ids": ids}
 
 
 def read_generate(module: nn.Module, kwargs: dict[str, Any]) -> tuple[bool, dict[str, Any]]:
     """Ranks serve each other's shards wherever they are, so none needs to wait for the longest answer."""
     unsynced = {"synced_gpus": False} if kwargs.get("synced_gpus") else {}
     return hasattr(module, "generation_config"), kwargs | unsynced
-
-
-def _is_stock_decoder(module: Any) -> bool:
-    """Such a model generates from left to right, so a token's results cannot depend on what follows it."""
-    module = module.get_base_model() if hasattr(type(module), "get_base_model") else module
-    owners = "transformers.models.", "liger_kernel.transformers.model."
-    is_stock = str(type(module).forward.__module__).startswith(owners) and hasattr(module, "generate")
-    return is_stock and not getattr(module.config, "is_encoder_decoder", False)
