@@ -113,7 +113,8 @@ def _waste(
 
     operands = shapes(call.operands, option.inputs)
     if kind == "attention":
-        return cluster.kernels.attention_waste(max((shape[-2] for shape in operands if len(shape) == 4), default=2**31))
+        heads = [shape[2:] for shape in operands if len(shape) == 4] or [[2**31, 128]]
+        return cluster.kernels.attention_waste(max(keys for keys, _ in heads), heads[0][1])
     if kind != "matmul" or not (results := shapes(call.results, option.outputs)):
         return 1.0
     # A product's last dimension is a weight's, whichever of a layer's three products it is. Rows may be any number.

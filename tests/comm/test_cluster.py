@@ -276,3 +276,24 @@ def test_edits_of_files_without_digests():
     assert edited(old(preset), axis=2).axes[0].all_gather.bandwidth == 2 * preset.axes[0].all_gather.bandwidth
     with pytest.raises(PlanError, match="disagree"):
         edited(json.loads(FIXTURE.with_name("cluster_v2.json").read_text()), between=1 / 4)
+
+
+def test_an_edit_counts_in_a_file_of_an_earlier_preset():
+    preset = Cluster.preset("a100", (4, 8))
+    network = replace(preset.network, inside=replace(preset.network.inside, bandwidth=225e9), all_to_all_share=1.0)
+    document = replace(preset, network=network, axes=network.axes((4, 8))).to_dict()
+    del document["digests"], document["network"]["spread"], document["network"]["all_to_all_share"]
+    assert Cluster.from_dict(document).axes == network.axes((4, 8))
+    slower = edited(document, between=1 / 4)
+    assert slower.axes[0].all_to_all.bandwidth == pytest.approx(network.axis((4, 8), 0).all_to_all.bandwidth / 4)
+
+
+def test_what_the_presets_know_of_many_devices_and_narrow_heads():
+    one, few, many = (Cluster.preset("h100", count).kernel_time(1e13, 0, torch.bfloat16) for count in (1, 8, 1024))
+    assert 1.05 < few / one < 1.1 < many / one < 1.2
+    cluster = Cluster.preset("h100", (8, 8))
+    between, inside = cluster.axes
+    assert between.all_to_all.bandwidth < 0.7 * between.all_gather.bandwidth
+    assert inside.all_to_all.bandwidth == pytest.approx(inside.all_gather.bandwidth)
+    narrow, usual, wide = (cluster.kernels.attention_waste(4096, width) for width in (64, 128, 256))
+    assert narrow > 1.1 * usual and usual == wide

@@ -118,7 +118,7 @@ def plain_cluster(ranks):
     return replace(
         cluster,
         kernels=replace(cluster.kernels, matmul=Rates(1e12, 1e12, 1e12, 1e12), **free),
-        network=replace(cluster.network, launch_s=0.0, inside=line, straggling=0.0),
+        network=replace(cluster.network, launch_s=0.0, inside=line, straggling=0.0, spread=0.0),
         axes=(Axis(line, line, line, line),),
         overlap=0.0,
     )

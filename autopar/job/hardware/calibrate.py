@@ -62,7 +62,7 @@ def _calibrate(comm: Comm) -> ClusterRecord:
         kernels = replace(kernels, peak=None)
     overlap = preset.overlap
     if comm.lanes.host is None:
-        network, axes = preset.network, preset.network.axes(comm.shape)
+        network, axes = replace(preset.network, spread=0.0), preset.network.axes(comm.shape)  # One device is all.
     else:
         axes = tuple(probes.axis_figures(comm, axis, preset.network, crowding) for axis in range(len(comm.shape)))
         network = _network(comm, comm.lanes.host.hosts, axes, preset.network, crowding)

@@ -92,13 +92,14 @@ class Cluster(ClusterRecord):
 
     def kernel_time(self, flops: float, bytes_moved: float, dtype: torch.dtype, kind: str = "matmul") -> float:
         """Seconds, launch included. ``kind`` is "matmul", "attention", "convolution" or "memory"."""
-        time_s = self.kernels.time(flops * self.lag, bytes_moved * self.lag, dtype, kind)
+        time_s = self.kernels.time(flops * (lag := self.lag), bytes_moved * lag, dtype, kind)
         return time_s * getattr(self.kernels.corrections, kind)
 
     @property
     def lag(self) -> float:
         """The slowest rank's time for a kernel, over a typical rank's."""
-        return 1 + self.network.straggling * math.log2(math.prod(self.shape))
+        ranks, network = math.prod(self.shape), self.network
+        return 1 + network.straggling * math.log2(ranks) + network.spread * math.sqrt(2 * math.log(ranks))
 
     def collective_time(self, kind: str, axis: int, size_bytes: float) -> float:
         """Seconds for a step of the layout converter, or for a "send" to the next rank along the axis.

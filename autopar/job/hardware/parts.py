@@ -68,6 +68,8 @@ class Kernels:
     unaligned: Positive = 1.0
     """How much slower a narrow-float product is if its operands' rows are no multiple of 16 bytes."""
     corrections: Corrections = Corrections()
+    idle_width: NotNegative = 0.0
+    """A score's softmax costs attention as much as this many more columns of a head. Its rates are for 128."""
 
     def peak_flops(self, dtype: torch.dtype) -> float:
         return (self.peak or self.matmul).of(dtype)
@@ -79,8 +81,9 @@ class Kernels:
         is_unaligned = dtype.itemsize <= 2 and any(width * dtype.itemsize % 16 for width in widths)
         return waves * (self.unaligned if is_unaligned else 1)
 
-    def attention_waste(self, keys: int) -> float:
-        return 1 + self.idle_keys / max(keys, self.idle_keys / 3, 1)
+    def attention_waste(self, keys: int, width: int = 128) -> float:
+        narrow = (1 + self.idle_width / min(max(width, 1), 128)) / (1 + self.idle_width / 128)
+        return narrow * (1 + self.idle_keys / max(keys, self.idle_keys / 3, 1))
 
     def time(self, flops: float, bytes_moved: float, dtype: torch.dtype, kind: str) -> float:
         memory_s = bytes_moved / self.memory_bandwidth
@@ -128,6 +131,10 @@ class Network:
     between: Line
     straggling: NotNegative = 0.0
     """Ranks wait for the slowest. Each doubling of their number lengthens kernels by this share."""
+    spread: NotNegative = 0.0
+    """The standard deviation of the devices' lasting speeds, as a share. The slowest of them sets the pace."""
+    all_to_all_share: Positive = 1.0
+    """What an all-to-all gets of the link between hosts, where its flows collide as a ring's do not."""
 
     def local_ranks(self, shape: tuple[int, ...], axis: int) -> int:
         """How many ranks of one group along the axis share a host."""
@@ -150,7 +157,8 @@ class Network:
         ring_s = (ranks - hosts) * inside.latency_s + (hosts - 1) * between.latency_s
         tree_s = (local - 1) * inside.latency_s + math.ceil(math.log2(hosts)) * between.latency_s
         ring = Line(self.launch_s + ring_s, bandwidth / share)
-        scatter_s_per_byte = max(share / inside.bandwidth, (ranks - local) / ranks / between.bandwidth)
+        leaving = (ranks - local) / ranks / self.all_to_all_share
+        scatter_s_per_byte = max(share / inside.bandwidth, leaving / between.bandwidth)
         return Axis(
             all_gather=ring,
             reduce_scatter=ring,

@@ -24,8 +24,8 @@ NVIDIA's data sheets, as these pages reproduce them:
 The 16-bit peaks of the last three are derived from fp32's: twice it on GeForce cards, as on the 4090, and four times
 on the A6000.
 
-The achieved shares, the idle work and the latencies of the A100 and H100 were chosen with the published runs of
-``bench.published`` in view. Those of the others, all network cards and the hosts' memory are our estimates.
+The A100's achieved shares, the devices' spread, the idle work and the all-to-all's share follow the published runs of
+``bench.published``. The H100's and H200's shares are near those of our own kernels on an H200. The rest are estimates.
 """
 
 from __future__ import annotations
@@ -72,6 +72,7 @@ def _gpu(
     attention_share: float,
     host_gib: int,
     per_host: int = 8,
+    nvlink_share: float = 0.75,
     host_gb_s: float = 200,
 ) -> Preset:
     """``tflops`` is for fp64, fp32 and the 16-bit types. Links and the host's memory are given per GPU.
@@ -97,11 +98,12 @@ def _gpu(
         idle_results=0.4 * processors * 128 * 256,
         idle_keys=320,
         unaligned=2.5,
+        idle_width=40,
     )
     # Without NVLink, a host's GPUs share its PCIe roots, and copy through its memory.
-    inside = Line(1e-6, nvlink_gb_s * 1e9 * 0.75) if nvlink_gb_s else Line(4e-6, pcie_gb_s * 1e9 * 0.3)
+    inside = Line(1e-6, nvlink_gb_s * 1e9 * nvlink_share) if nvlink_gb_s else Line(4e-6, pcie_gb_s * 1e9 * 0.3)
     between = Line(5e-6, network_bandwidth(network_gbit_s))
-    network = Network(ranks_per_host=per_host, launch_s=25e-6, inside=inside, between=between, straggling=0.005)
+    network = Network(per_host, 25e-6, inside, between, straggling=0.005, spread=0.035, all_to_all_share=0.6)
     memory = int(memory_gib * GIB * (1 - GPU_MARGIN))
     host_memory = int(host_gib * GIB * (1 - HOST_MARGIN))
     link, cores = pcie_gb_s * 1e9 * 0.75, min(0.45 * host_gb_s, 150) * 1e9
@@ -132,11 +134,11 @@ _CPU = Preset(
 PRESETS = {
     "a100": _gpu(
         memory_gib=79, host_gib=256, tflops=(19.5, 19.5, 312), has_float8=False, processors=108, hbm_gb_s=2039,
-        nvlink_gb_s=300, network_gbit_s=200, pcie_gb_s=32, matmul_share=0.83, attention_share=0.55,
+        nvlink_gb_s=300, network_gbit_s=200, pcie_gb_s=32, matmul_share=0.79, attention_share=0.42, nvlink_share=0.58,
     ),
     "a100-40gb": _gpu(
         memory_gib=39, host_gib=128, tflops=(19.5, 19.5, 312), has_float8=False, processors=108, hbm_gb_s=1555,
-        nvlink_gb_s=300, network_gbit_s=200, pcie_gb_s=32, matmul_share=0.83, attention_share=0.55,
+        nvlink_gb_s=300, network_gbit_s=200, pcie_gb_s=32, matmul_share=0.79, attention_share=0.42, nvlink_share=0.58,
     ),
     "h100": _gpu(
         memory_gib=79, host_gib=256, tflops=(67, 67, 989), has_float8=True, processors=132, hbm_gb_s=3350,

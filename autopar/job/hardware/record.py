@@ -117,7 +117,12 @@ def _presumed_digests(record: ClusterRecord, number: int) -> Sequence[str]:
     own, shape = record.axes[number], record.shape
     if not _is_derived(own) or shape[number] == 1:
         return _digests(record.network.axis(shape, number), own)
-    return _digests(PRESETS[record.name].network.axis(shape, number)) * 2 if record.name in PRESETS else ("", "")
+    if record.name not in PRESETS:
+        return "", ""
+    then = replace(PRESETS[record.name].network, all_to_all_share=record.network.all_to_all_share)
+    if record.name.startswith("a100") and then.all_to_all_share == 1:  # Its preset had a faster link at that time.
+        then = replace(then, inside=replace(then.inside, bandwidth=225e9))
+    return _digests(then.axis(shape, number)) * 2
 
 
 def _warn_of_edits(record: ClusterRecord, saved: Sequence[Sequence[str]], source: str) -> None:
