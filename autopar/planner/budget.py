@@ -84,24 +84,34 @@ class BudgetSearch:
         """The best candidate that fits; failing that, the smallest. It gives up once it cannot beat ``cutoff_s``."""
         strategy, self._cutoff_s = self.model.options.strategy, cutoff_s
         self._progress("Choosing layouts")
-        first = self._draw(strategy.seed) if isinstance(strategy, RandomStrategy) else self._solve(self._ample(), None)
-        assert first is not None
+        first = self._draw(strategy.seed) if isinstance(strategy, RandomStrategy) else self._unbounded()
         self.roomy = first
         return first if self._fits(first) else self._squeeze(first)
 
     @cached_property
     def floor_s(self) -> float:
         """No plan is faster, whatever the budget: the device's own time, as if nobody waited for a link or a stage."""
-        return self._floor_s(self._ample(), None)
+        if self._maxima:
+            return self._bound_s(self._solution(self._problem(self._ample(), ON_DEVICE, []), GAP / 4))
+        return self._bound_s(self._roomiest)  # Where nothing overlaps, that is the objective itself.
 
     def floor_in_budget_s(self) -> float:
         """The same for plans that may fit, without generating any code."""
         self.rows()
         room_mib = self._budget * (1 + ROW_DOUBT) / MIB
-        return self._floor_s(self._allowed, {row_name(row): room_mib for row in self._watch({})})
+        limits = {row_name(row): room_mib for row in self._watch({})}
+        return self._bound_s(self._solution(self._problem(self._allowed, ON_DEVICE, [], limits), GOOD_GAP))
 
-    def _floor_s(self, allowed: Sequence[np.ndarray], limits: dict[str, float] | None) -> float:
-        solution = self._solution(self._problem(allowed, ON_DEVICE, [], limits), GOOD_GAP if limits else GAP / 4)
+    @cached_property
+    def _roomiest(self) -> autopar_solver.Solution:
+        return self._solution(
+            self._problem(self._ample(), self._weights, self._maxima), GAP if self._maxima else GAP / 4
+        )
+
+    def _unbounded(self) -> Candidate:
+        return self._judge(self._roomiest.units, self._bucketing, self._roomiest.objective, self._roomiest.bound)
+
+    def _bound_s(self, solution: autopar_solver.Solution) -> float:
         if not len(solution.units):
             return math.inf if solution.status == "infeasible" else 0.0
         return self.seconds(solution.bound, solution.units)
@@ -249,13 +259,11 @@ class BudgetSearch:
         choices = builder.choices(allowed, names, constants or {})
         return autopar_solver.Problem(choices, builder.edges(names), weights, maxima, limits)
 
-    def _solve(
-        self, allowed: Sequence[np.ndarray], limits: dict[str, float] | None, bucketing: Bucketing | None = None
-    ) -> Candidate | None:
+    def _solve(self, allowed: Sequence[np.ndarray], limits: dict[str, float], bucketing: Bucketing) -> Candidate | None:
         solution = self._solution(self._problem(allowed, self._weights, self._maxima, limits), GAP)
         if not len(solution.units):
             return None
-        return self._judge(solution.units, bucketing or self._bucketing, solution.objective, solution.bound)
+        return self._judge(solution.units, bucketing, solution.objective, solution.bound)
 
     def _solution(self, problem: autopar_solver.Problem, gap: float) -> autopar_solver.Solution:
         solution = autopar_solver.solve(problem, time_limit=max((self._deadline - time.monotonic()) / 2, 1e-3), gap=gap)

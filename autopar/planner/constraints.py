@@ -220,7 +220,7 @@ class Constraints:
         grid, strategy = self._space.grid, self._strategy if self._axes or not offload else None
         if (not storage.split_axes and (strategy or not offload)) or (strategy and strategy.zero < 2):
             return (True,)
-        repeats = grid.microbatches if grid.is_scheduled else self._options.accumulation if self._axes else 1
+        repeats = grid.microbatches * grid.joined_calls(self._options.accumulation if self._axes else 1)
         return (False, True) if repeats > 1 and not strategy else (False,)
 
     def _pick_released(self) -> set[Value] | None:

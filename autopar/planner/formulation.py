@@ -138,7 +138,7 @@ class Formulation:
         self._sides: dict[Port, tuple[Side, list[ShardingSpec]]] = {}
         grid = self.space.grid
         self._scale = US * options.accumulation * grid.microbatches
-        self._deferred_share = 1 / (grid.microbatches if grid.is_scheduled else options.accumulation)
+        self._deferred_share = 1 / (grid.microbatches * grid.joined_calls(options.accumulation))
         self.families = self._find_families()
         self.kinds = self._find_kinds()
         self._add_operators()

@@ -34,7 +34,7 @@ class HostBudget:
     def _add_rows(self) -> list[str]:
         """One for each stage that could exceed the budget."""
         model, terms = self._model, defaultdict(list)
-        sums = (model.options.accumulation > 1) + model.space.grid.is_scheduled
+        sums = model.space.grid.gradient_sums(model.options.accumulation)
         for kind in model.kinds:
             offload = kind.flags()[2]
             if offload.any():

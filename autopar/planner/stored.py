@@ -33,9 +33,8 @@ def store(space: Space, decisions: Decisions, pins: Mapping[str, ShardingSpec]) 
         "prefetch": decisions.bucketing.prefetch,
         **({"duties": [list(duty) for duty in space.grid.duties]} if space.grid.duties else {}),
         **({"fine": True} if space.grid.is_fine else {}),
-        **(
-            {"starts": list(chunks.staging.starts), "order": chunks.staging.schedule} if space.grid.is_scheduled else {}
-        ),
+        "starts": list(chunks.staging.starts),
+        **({"order": chunks.staging.schedule} if space.runs_ahead else {}),
     }
 
 
@@ -86,7 +85,7 @@ def restore(space: Space, plan: Plan) -> Decisions | None:
 
 
 def _chunks(space: Space, plan: Plan) -> Chunks:
-    stored: Mapping[str, Any] = plan.decisions if space.grid.is_scheduled else {"starts": [0], "order": "gpipe"}
+    stored: Mapping[str, Any] = {"starts": [0], "order": "gpipe", **plan.decisions}
     starts, order = tuple(map(int, stored["starts"])), SCHEDULES[SCHEDULES.index(stored["order"])]
     holders = {name: p.storage.stages for name, p in plan.params.items()}
     if starts[:1] != (0,) or list(starts) != sorted(starts) or len(starts) % plan.stages:

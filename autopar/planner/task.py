@@ -50,7 +50,8 @@ class Arrangement(NamedTuple):
         grid = self.grid
         stages = f", {grid.stages} stages ({self.schedule})" if grid.is_staged else ""
         return str(self.degrees or "") or (
-            f"mesh {'x'.join(map(str, grid.mesh))}{stages}" + f", {grid.microbatches} micro-batches" * grid.is_scheduled
+            f"mesh {'x'.join(map(str, grid.mesh))}{stages}"
+            + f", {grid.microbatches} micro-batches" * (grid.microbatches > 1)
         )
 
 

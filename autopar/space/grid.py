@@ -54,8 +54,16 @@ class Grid:
 
     @property
     def is_scheduled(self) -> bool:
-        """Whether a call is more than one forward and one backward."""
+        """Whether a call sums its gradients itself. Otherwise it hands each to autograd as soon as it is made."""
         return self.is_staged or self.microbatches > 1
+
+    def joined_calls(self, calls: int) -> int:
+        """How many of a step's calls can put their reductions off until the last of them."""
+        return 1 if self.is_scheduled else calls
+
+    def gradient_sums(self, calls: int) -> int:
+        """How many sums of each gradient outlast a backward: the step's, and the call's."""
+        return (calls > 1) + self.is_scheduled
 
     @property
     def ranks(self) -> MeshShape:

@@ -47,7 +47,7 @@ class Activities:
         self._running_on: set[object] = set()
         """In a pipeline, reductions that waited for the last micro-batch run on until the call ends."""
         calls, count = options.accumulation, options.accumulation * self.microbatches
-        reductions = calls if self._space.grid.is_scheduled else 1
+        reductions = calls // self._space.grid.joined_calls(calls)
         adds = count - reductions
         self._repeats: dict[Occasion, int] = {"always": count, "first": calls, "adding": adds, "reducing": reductions}
         self.of: dict[tuple[str, int], list[Activity]] = defaultdict(list)

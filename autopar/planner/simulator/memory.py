@@ -189,7 +189,7 @@ class _Stage:
     def _add_lasting(self, reserved: int) -> None:
         space, parts, grid = self._space, self._lasting, self._space.grid
         parts["other"] += reserved
-        sums, streamed = (self._options.accumulation > 1) + self._has_totals, 0
+        sums, streamed = grid.gradient_sums(self._options.accumulation), 0
         for parameter in (each for each, stages in self._chunks.holders.items() if self._stage in stages):
             policy, read = self._decisions.policies[parameter.name], space.nodes.gradients.get(parameter)
             state = master_bytes(space, self._decisions, parameter, self._options)

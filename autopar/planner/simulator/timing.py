@@ -41,8 +41,7 @@ class Timing:
         self.activities = Activities(pricing, target, decisions, code, options)
         stages, calls = code.staging.stages, options.accumulation
         self._actions = [loop_actions(code, stage, self.activities.microbatches) for stage in range(stages)]
-        # A plain call adds to ``.grad`` as it goes, and may put reductions off until the step's last.
-        joins, play = not self._space.grid.is_scheduled, functools.cache(self._play)
+        joins, play = self._space.grid.joined_calls(calls) > 1, functools.cache(self._play)
         played = [play(joins and call > 0, joins and call < calls - 1) for call in (0, 1, calls - 1)[:calls]]
         weighted = list(zip(played, (1, max(calls - 2, 1), 1), strict=False))
         self._shown = played[-1]
@@ -57,7 +56,7 @@ class Timing:
         self._update_s = max(map(self.activities.update_s, range(stages)))
         waiting_s = 0.0
         if any(self.activities.queued):  # Of an offloaded update, a step pays what its first call waits for.
-            waiting_s = max(play(False, joins and calls > 1, awaits_update=True).end_s - played[0].end_s, 0)
+            waiting_s = max(play(False, joins, awaits_update=True).end_s - played[0].end_s, 0)
             self._shown = play(False, False, awaits_update=True)
         parts |= {"bubble": bubble_s, "optimizer": self._update_s + waiting_s, "bookkeeping": pricing.bookkeeping_s()}
         self.step_s = sum(parts.values())
