@@ -52,6 +52,11 @@ def cluster_for(comm: Comm, options: Options) -> Cluster:
     return cluster.with_shape(comm.shape)
 
 
+def _with_less_host(cluster: Cluster, request: Request) -> Cluster:
+    left = cluster.host_memory and max(cluster.host_memory - request.host_bytes, 1)
+    return dataclasses.replace(cluster, host_memory=left)
+
+
 class PlanChooser:
     """For one model on one mesh. Its public methods are collective calls, in which the first rank searches."""
 
@@ -139,7 +144,8 @@ class PlanChooser:
         facts.update(
             self._arguments(request), progress=None, like=earlier and (bool(request.like), program_of(earlier))
         )
-        return PlanCache(joint, self._cluster, options, self._clusters(request, options)[0].memory, **facts)
+        cluster = _with_less_host(self._cluster, request)
+        return PlanCache(joint, cluster, options, self._clusters(request, options)[0].memory, **facts)
 
     def _arguments(self, request: Request) -> dict[str, Any]:
         return {
@@ -156,6 +162,7 @@ class PlanChooser:
         """Other models share the device, but not an explicit budget; and some of them may be garbage by now."""
         assert self._cluster is not None
         cluster = self._cluster.corrected(self._corrections.get(request.name, self._cluster.kernels.corrections))
+        cluster = _with_less_host(cluster, request)
         rest = dataclasses.replace(cluster, memory=max(cluster.memory - request.shared_bytes, 1))
         return [rest] * bool(request.shared_bytes and options.memory is None and options.plan is None) + [cluster]
 

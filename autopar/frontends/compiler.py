@@ -143,7 +143,7 @@ class MeshCompiler:
         if not request.name or request.like:
             return Compiled(trace, *self._plan_and_generate(trace, request, options)[1:])
         facts = (trace.joint.hints, request.storage, options.pins)
-        sizes = (request.storage_mesh, request.load, request.reserved_bytes, *trace.joint.packings)
+        sizes = (request.storage_mesh, request.load, request.reserved_bytes, request.host_bytes, *trace.joint.packings)
         key = (graph_digest(trace.joint), options.batch, sizes, *(frozenset(mapping.items()) for mapping in facts))
         if key not in self._shared:
             self._shared[key] = self._plan_and_generate(trace, request, options)
@@ -234,6 +234,8 @@ class MeshCompiler:
     def _options_for(self, request: Request) -> Options:
         options = dataclasses.replace(self._options, outputs=request.outputs)
         options = dataclasses.replace(options, batch="global") if request.is_whole else options
+        if options.host_memory:
+            options = dataclasses.replace(options, host_memory=max(options.host_memory - request.host_bytes, 1))
         if request.load.accumulates:
             options = dataclasses.replace(options, accumulation=max(options.accumulation, 2))
         known = [name for name, _ in self._model.named_parameters(remove_duplicate=False)]

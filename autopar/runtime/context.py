@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import itertools
 import logging
 import weakref
@@ -29,7 +30,7 @@ from autopar.runtime.budget import Backlog
 from autopar.runtime.interface import Compiled, Compiler
 from autopar.runtime.measure.meter import Meter
 from autopar.state.parameters import adoption, gradients, masters, unfilled
-from autopar.state.tensors.dtensors import local_of
+from autopar.state.parameters.copies import with_copy
 from autopar.state.tensors.whole import ranks
 from autopar.state.tensors.whole.tensor import WholeDTensor
 
@@ -183,11 +184,23 @@ class ModelContext:
             if self.comm.index == 0:
                 _logger.warning("%s", message)
 
-    def state_bytes(self, parameters: Iterable[Tensor]) -> int:
-        """Device memory of these masters, with their gradients and optimizer state."""
-        copies = 2 + self.options.optimizer_states
-        on_device = (p for p in parameters if isinstance(p, DTensor) and not masters.storage_of(p)[1])
-        return round(sum(local_of(p).nbytes * (copies if p.requires_grad else 1) for p in on_device))
+    def state_bytes(self, parameters: Iterable[Tensor], on_host: bool = False) -> int:
+        """The memory of these masters, with their gradients and optimizer state."""
+        tensors = 2 + self.options.optimizer_states
+        there = (p for p in parameters if isinstance(p, DTensor) and masters.is_offloaded(p) == on_host)
+        return round(sum(with_copy(p)[0].nbytes * (tensors if p.requires_grad else 1) for p in there))
+
+    def host_bytes(self, parameters: Iterable[Tensor]) -> int:
+        """The host memory of these masters and, unless this model has a budget of its own, of the other models."""
+
+        def shared_bytes() -> int:
+            others = (other for other in _contexts if other is not self and self.options.host_memory is None)
+            held = ([c.state_bytes(c.model.parameters(), True), *(p.host_memory for p in c.plans)] for c in others)
+            return sum(map(max, held))
+
+        if shared_bytes():
+            gc.collect()  # They may be garbage by now.
+        return self.state_bytes(parameters, on_host=True) + shared_bytes()
 
     def shared_bytes(self) -> int:
         """Device memory of the other models in this process."""

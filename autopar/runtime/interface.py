@@ -94,6 +94,8 @@ class Request:
     """Memory of the model's other parameters."""
     shared_bytes: int = 0
     """Memory of the job's other models."""
+    host_bytes: int = 0
+    """What both keep on the host."""
     load: Load = Load()  # noqa: RUF009
     tangents: AbstractSet[int] | None = None
     retained: AbstractSet[int] = frozenset()

@@ -10,12 +10,14 @@ from __future__ import annotations
 import argparse
 import os
 import re
+import statistics
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.util import find_spec
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -135,26 +137,41 @@ def resident_bytes() -> int:
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
+def run_calls(loop: Loop, batch: dict[str, Tensor], calls: int) -> None:
+    for _ in range(calls):
+        loss = loop.model(**batch).loss
+        loop.backward(loss / calls)
+    if not loss.isfinite():
+        raise FloatingPointError("The loss is not finite, and kernels run faster on NaNs than on real data.")
+
+
+def step_seconds(loop: Loop, batch: dict[str, Tensor], calls: int, steps: int) -> list[float]:
+    """From one backward's end to the next step's, since an update that is queued runs beside the next forward."""
+    ends = [time.perf_counter()]
+    for _ in range(steps):
+        loop.update()
+        run_calls(loop, batch, calls)
+        ends.append(time.perf_counter())
+    return [after - before for before, after in pairwise(ends)]
+
+
 def measure(side: str, job: Job, args: argparse.Namespace, pipe: Any) -> Iterator[Row]:
-    """Steps run back to back, since an update that is queued belongs to the next one's time."""
     setup = Setup(job.case, args.layers, args.steps, args.toy)
     is_cuda = setup.device.type == "cuda"
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
     dist.init_process_group("cpu:gloo,cuda:nccl" if is_cuda else "gloo", store=dist.HashStore(), rank=0, world_size=1)
     torch.ones(1, device=setup.device)
     before_bytes, loop = resident_bytes(), SIDES[side](setup, job, args.backend)
-    batch, ends = setup.batch(getattr(loop.model, "module", loop.model).config), []
-    for _ in range(2 + (args.steps if job.calls == 1 else 1)):
-        for _ in range(job.calls):
-            loss = loop.model(**batch).loss
-            loop.backward(loss / job.calls)
-        used_bytes = resident_bytes() - before_bytes
-        loop.update()
-        if not loss.isfinite():
-            raise FloatingPointError("The loss is not finite, and kernels run faster on NaNs than on real data.")
-        ends.append(time.perf_counter())
-    row = dict(step_s=(ends[-1] - ends[1]) / (len(ends) - 2), host_bytes=used_bytes)
-    row |= dict(peak_bytes=torch.cuda.max_memory_allocated()) if is_cuda else {}
+    batch, calls = setup.batch(getattr(loop.model, "module", loop.model).config), job.calls
+    run_calls(loop, batch, 1 if side == "floor" else calls)
+    loop.update()
+    if is_cuda:
+        torch.cuda.reset_peak_memory_stats()
+    run_calls(loop, batch, 2 if side == "floor" else calls)
+    seconds = step_seconds(loop, batch, calls, args.steps if calls == 1 else 1)
+    row = dict(step_s=statistics.median(seconds), seconds=seconds, host_bytes=resident_bytes() - before_bytes)
+    if is_cuda:
+        row |= dict(peak_bytes=torch.cuda.max_memory_allocated(), reserved_bytes=torch.cuda.max_memory_reserved())
     if side == "autopar":
         row |= dict(predicted_s=loop.model.plan.step_time, predicted_host_bytes=loop.model.plan.host_memory)
     yield row

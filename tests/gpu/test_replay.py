@@ -13,6 +13,7 @@ from torch import nn
 
 import autopar
 from autopar.codegen import passes
+from autopar.state.parameters import copies
 from tests.gpu import pretend
 from tests.gpu.nccl import on_nccl_ranks
 from tests.ranks import on_ranks
@@ -31,11 +32,11 @@ noted.register_autograd(lambda ctx, grad: grad)
 
 
 class Net(nn.Module):
-    def __init__(self, dropout=0.0, extra=None):
+    def __init__(self, dropout=0.0, extra=None, norm=nn.LayerNorm):
         super().__init__()
         self.table, self.head = nn.Embedding(50, 64), nn.Linear(64, 50)
         self.blocks = nn.ModuleList(
-            nn.Sequential(nn.LayerNorm(64), nn.Linear(64, 128), nn.GELU(), nn.Dropout(dropout), nn.Linear(128, 64))
+            nn.Sequential(norm(64), nn.Linear(64, 128), nn.GELU(), nn.Dropout(dropout), nn.Linear(128, 64))
             for _ in range(3)
         )
         self.dropout, self.extra = dropout, extra
@@ -107,6 +108,8 @@ def train(original, loop, steps, **options):
         optimizer.step()
         optimizer.zero_grad()
     assert options["strategy"] in ("ddp", "auto") or any(p.storage.split_axes for p in model.plan.params.values())
+    if loop is two_forwards and "precision" in options:
+        assert all(copies.dtype_of(p.cell.local) for p in model.parameters() if p.ndim > 1)
     return [x.detach() for x in seen] + [x.to_local().detach() for x in (*gradients, *model.parameters())]
 
 
@@ -120,6 +123,7 @@ CASES = {
     "two forwards": ({}, two_forwards, 4, {"strategy": "zero3"}),
     "untidy": ({}, untidy, 14, {"strategy": "zero3"}),
     "micro-batches": ({"dropout": 0.2}, plain, 4, {"strategy": "zero2", "microbatches": 3}),
+    "lasting copies": ({"norm": nn.Identity}, two_forwards, 4, {"strategy": "ddp", "precision": "bf16"}),
     "stages": ({}, plain, 4, {"strategy": "auto", "stages": 2, "microbatches": 4, "schedule": "zero-bubble"}),
     "custom operator": ({"extra": lambda x: noted(x)}, plain, 4, {"strategy": "zero3"}),
 }
@@ -162,7 +166,7 @@ def no_warnings():
     del calls._logger.warning
 
 
-_QUICK = ["accumulation", "micro-batches", "untidy", "custom operator"]
+_QUICK = ["accumulation", "micro-batches", "untidy", "custom operator", "lasting copies"]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the ranks would run on the GPU")

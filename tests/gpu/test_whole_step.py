@@ -1,6 +1,9 @@
 """Clipping and the update on two NCCL ranks, with all, some and none of the masters offloaded."""
 
+import contextlib
 import copy
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -8,19 +11,24 @@ from torch import nn
 
 import autopar
 from autopar.job.pinned import host_empty
+from autopar.state.parameters import copies
 from tests.gpu.nccl import on_nccl_ranks
 from tests.runtime import test_whole_step as loops
-from tests.runtime.tools import assert_sharded, compiled
+from tests.runtime.test_residency import WAYS, in_pieces, with_residencies
+from tests.runtime.tools import assert_close, assert_sharded, compiled
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 LOOPS = (loops.plain_loop, loops.reads_everything, loops.keeps_shards, loops.accumulates, loops.never_clears)
 LOOPS += (loops.writes_weights, loops.schedules, loops.averages, loops.goes_back)
 
 
+def _on_gpu(plain):
+    plain.cuda().register_forward_pre_hook(lambda _, args: (args[0].cuda(),))
+    return plain
+
+
 def _pair(module, **options):
-    plain = copy.deepcopy(module).cuda()
-    plain.register_forward_pre_hook(lambda _, args: (args[0].cuda(),))
-    return plain, compiled(module, **options)
+    return _on_gpu(copy.deepcopy(module)), compiled(module, **options)
 
 
 def _wide():
@@ -56,5 +64,53 @@ def _loops():
         del region
 
 
+def _residencies():
+    torch.manual_seed(0)
+    for ways, options in ((WAYS, {"accumulation": 3}), (WAYS[1:], {"microbatches": 2})):
+        model = with_residencies(copy.deepcopy(plain := loops.stack()), ways, **options)
+        plain = _on_gpu(plain)
+        with loops.slow_worker(), in_pieces():
+            for number, loop in enumerate(LOOPS[: 4 if "microbatches" in options else None]):
+                loops.compare(plain, model, loop, (loops.ADAMW, loops.SGD)[number % 2])
+    for make in (partial(loops.ADAMW, fused=True), torch.optim.NAdam, torch.optim.ASGD, torch.optim.Adagrad):
+        loops.compare(plain, model, loops.plain_loop, make)
+
+    model = with_residencies(copy.deepcopy(plain := _wide()), WAYS[:4], accumulation=3)
+    loops.compare(_on_gpu(plain), model, loops.accumulates, loops.ADAMW)
+    list(loops.plain_loop(model, optimizer := loops.ADAMW(model.parameters()), 0))
+    assert all(state["exp_avg"].to_local().is_pinned() for state in optimizer.state.values())
+
+
 def test_loops_see_one_process():
     on_nccl_ranks(_loops, 2, timeout=180)
+
+
+def test_streamed_updates_see_one_process():
+    on_nccl_ranks(_residencies, 2, timeout=180)
+
+
+def _lasting_copies():
+    """Both optimizers get the same gradients, since rounding to 16 bits would magnify a last bit."""
+    for number, make in enumerate((loops.ADAMW, partial(torch.optim.Adam, lr=0.01, weight_decay=0.1, fused=True))):
+        model = compiled(_wide(), strategy="ddp", precision="bf16", cuda_graphs=bool(number))
+        twins = [parameter.detach().full_tensor().requires_grad_() for parameter in model.parameters()]
+        optimizers = make(model.parameters()), make(twins)
+        for step in range(5):
+            with mock.patch.object(copies, "copy_each_", None) if step else contextlib.nullcontext():
+                loops.backward(model, step)
+            for twin, parameter in zip(twins, model.parameters(), strict=True):
+                twin.grad = parameter.grad.full_tensor()
+            for weights, optimizer in zip((model.parameters(), twins), optimizers, strict=True):
+                nn.utils.clip_grad_norm_(weights, 1e-3 if step % 2 else 1e3)
+                optimizer.step()
+            for twin, parameter in zip(twins, model.parameters(), strict=True):
+                master, *narrow = copies.with_copy(parameter)
+                assert narrow or parameter.ndim == 1
+                assert all(torch.equal(x, master.bfloat16()) for x in narrow)
+                assert_close(master, twin)
+                assert_close(parameter.grad, twin.grad)
+            model.zero_grad()
+
+
+def test_adam_renews_the_copies_in_its_own_pass():
+    on_nccl_ranks(_lasting_copies, 2, timeout=180)

@@ -126,5 +126,24 @@ def _trains_within_the_budget():
         autopar.compile(model, offload=True, host_memory=4000)(*batch(0))
 
 
+def _models_share_the_host():
+    cluster = replace(autopar.Cluster.preset("cpu", 2), host_memory=6000)
+
+    def compiled(**options):
+        model, batch = _build()
+        return autopar.compile(model, None, batch(0), offload=True, cluster=cluster, **options)
+
+    first = compiled()
+    with pytest.raises(autopar.InfeasibleError, match="host memory is short"):
+        compiled()
+    assert compiled(host_memory=4096).plan.host_memory == 4096 <= first.plan.host_memory
+    del first
+    assert compiled().plan.host_budget == 6000
+
+
+def test_models_share_the_default_budget():
+    on_ranks(_models_share_the_host, 2)
+
+
 def test_cpu_ranks_train_within_the_budget():
     on_ranks(_trains_within_the_budget, 2)

@@ -155,7 +155,11 @@ def test_lasting_copies_follow_their_masters():
         compare(casting, model, loop, SGD)
     backward(model, 0)
     with mock.patch.object(copies, "copy_each_", None):
-        backward(model, 1)
+        (model(data(6, 8)).sum() + model(data(6, 8)).sum()).backward()
+    kept = [copies.with_copy(parameter)[1] for parameter in model.parameters()]
+    list(loops.plain_loop(model, ADAMW(model.parameters()), 0))
+    backward(model, 1)
+    assert all(x is copies.with_copy(parameter)[1] for x, parameter in zip(kept, model.parameters(), strict=True))
 
 
 @ranks(2)

@@ -52,6 +52,7 @@ def for_entry(
     """
     context, key = part.context, entry.key
     own = {id(parameter) for parameter in part.module.parameters()}
+    others = [parameter for parameter in context.model.parameters() if id(parameter) not in own]
     args, kwargs = arguments(key.structure, key.leaves, shapes, ties)
     request = Request(
         part.module,
@@ -61,7 +62,8 @@ def for_entry(
         is_whole=key.options.is_whole,
         rows=dims,
         dynamic=frozenset(() if entry.is_static else entry.dynamic),
-        reserved_bytes=context.state_bytes(p for p in context.model.parameters() if id(p) not in own),
+        reserved_bytes=context.state_bytes(others),
+        host_bytes=context.host_bytes(others),
         shared_bytes=context.shared_bytes(),
         tangents=latest.siblings.preferred.request.tangents if latest else None,
         entry=getattr(part.module, key.options.method) if key.options.method else None,

@@ -7,6 +7,7 @@ from collections.abc import Set as AbstractSet
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from enum import Enum, auto
+from itertools import chain
 from typing import Any, TypeAlias
 
 import torch
@@ -27,6 +28,7 @@ from autopar.runtime.execute.executor import held_in
 from autopar.runtime.execute.readiness import Agreed, Intent, Readiness, agree, compare_tangents
 from autopar.runtime.execute.snapshot import Snapshot
 from autopar.runtime.interface import Load
+from autopar.state.parameters import copies
 from autopar.state.parameters.gradients import accumulate_for_others
 from autopar.state.tensors.dtensors import local_of
 
@@ -137,7 +139,7 @@ class CallState:
         if self.status is not Status.SAVED:
             return 0
         if self._saved_bytes < 0:
-            lasting = storages([*map(local_of, self.tensors), *self._snapshot.copies()])
+            lasting = storages(chain(*map(copies.with_copy, self.tensors), self._snapshot.copies()))
             self._saved_bytes = sum(n for at, n in storages(held_in(self._state)).items() if at not in lasting)
         return self._saved_bytes
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from autopar.base.compat.tensors import copy_each_, is_lent
+from autopar.base.compat.tensors import CellTensor, copy_each_, is_lent, local_of
 from autopar.base.notes import ShardNotes, note, notes_of, settle
 
 _KEY = "_autopar_copy"
@@ -37,6 +37,13 @@ class Lease:
 
 def dtype_of(master: Tensor) -> torch.dtype | None:
     return None if (copy := master.__dict__.get(_KEY)) is None else copy.dtype
+
+
+def with_copy(tensor: Tensor) -> list[Tensor]:
+    """The memory that a parameter or buffer takes, found without using it."""
+    shard = tensor.cell.local if isinstance(tensor, CellTensor) else local_of(tensor)
+    copy = shard.__dict__.get(_KEY, (notes := notes_of(shard)) and notes.copy)
+    return [shard] if copy is None else [shard, copy]
 
 
 def drop(master: Tensor) -> Tensor:
