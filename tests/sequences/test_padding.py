@@ -10,7 +10,6 @@ from torch import nn
 import autopar
 from autopar.codegen.packed import depends
 from autopar.frontends import compiler
-from autopar.runtime.batch.packing import Rounding, rounded_width
 from autopar.runtime.execute.snapshot import Snapshot
 from autopar.strategies import manual
 from tests.ranks import on_ranks
@@ -454,14 +453,3 @@ def _outgrowing():
 
 def test_a_batch_with_more_tokens_stays_in_the_budget():
     on_ranks(_outgrowing, 1)
-
-
-def test_widths_round_up_to_a_few_sizes():
-    widths = {width: rounded_width(width, 4) for width in range(256, 2049)}
-    assert len(set(widths.values())) <= 24 and all(width <= size <= 1.25 * width for width, size in widths.items())
-
-
-def test_a_width_that_keeps_being_rounded_far_gets_its_own_size():
-    rounding = Rounding()
-    taken = [rounding.choices([550], 4)[0] for _ in range(20)]
-    assert taken[0] == (768,) and taken[-1] == (576,) and taken == sorted(taken, reverse=True)

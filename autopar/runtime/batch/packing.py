@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -15,10 +13,6 @@ from torch import Tensor
 from autopar.ir.packing import ROW_GROUPS, Mark, Packing, fullest
 from autopar.job.comm import agreement
 from autopar.runtime.batch.join import Batch
-
-_COARSENESS = 4
-_STEPS_TO_RECORD = 4
-"""What rehearsing and recording a call cost, in its own steps."""
 
 Spans: TypeAlias = np.ndarray
 """Of shape (packings, 2, rows): where the real tokens of each row of the whole batch start, and their number.
@@ -67,26 +61,6 @@ def _own_spans(packing: Packing, leaves: Sequence[Tensor], batch: Batch | None) 
         shown = marked(mark)[each, start] if sight == "first" else marked(mark).sum(1)
         sees &= shown >= (1 if sight == "one" else count if sight == "all" else count > 0)
     return np.stack([np.where(sees, start, -1), count])
-
-
-def rounded_width(width: int, rows: int, coarseness: int = 1) -> int:
-    """One of a few sizes, which lie about as far apart as the totals of so many tokens differ by chance."""
-    tokens = width * rows
-    step = coarseness * 2 ** int(math.log2(8 * math.sqrt(tokens)))
-    return math.ceil(math.ceil(tokens / step) * step / rows)
-
-
-class Rounding:
-    """The widths at which a program is recorded. They start few, and those that repay a recording join."""
-
-    def __init__(self) -> None:
-        self._wasted: defaultdict[tuple[int, ...], float] = defaultdict(float)
-
-    def choices(self, least: Sequence[int], rows: int) -> list[tuple[int, ...]]:
-        """For one call, best first."""
-        fine, coarse = (tuple(rounded_width(width, rows, each) for width in least) for each in (1, _COARSENESS))
-        self._wasted[fine] += sum(coarse) / sum(fine) - 1
-        return [fine] if self._wasted[fine] > _STEPS_TO_RECORD else [coarse, fine]
 
 
 class Slots(NamedTuple):

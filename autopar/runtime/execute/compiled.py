@@ -17,7 +17,8 @@ from autopar.ir.layout.sizes import Hints, evaluate
 from autopar.ir.packing import RowCut, borders_of
 from autopar.ir.program import gradient_key, output_key, update_key
 from autopar.ir.tree import Structure
-from autopar.runtime.batch.packing import Rounding, Slots, Spans
+from autopar.runtime.batch.packing import Slots, Spans
+from autopar.runtime.batch.rounding import Rounding
 from autopar.runtime.context import ModelPart
 from autopar.runtime.execute.executor import Executor
 from autopar.runtime.execute.modes import Modes
