@@ -100,6 +100,8 @@ class Instruction:
     is_in_place: bool = False
     holds: Sequence[Register] = ()
     """Memory that it keeps alive without reading it."""
+    parts: Sequence[Instruction] = ()
+    """Of one of Inductor's regions: what it stands for."""
     invocation: OperatorRun | None = None
     tile: Option | None = None
     """The option with one more axis, where it computes only a tile of the positions."""

@@ -95,7 +95,7 @@ def _region(
     box, block = Register((0,), torch.uint8), run[0].block
     return [
         Instruction("compute", _box, slots, inputs, [box], block),
-        Instruction("compute", compiled[key], (Slot(0),), [box], results, block, returns_sequence=True),
+        Instruction("compute", compiled[key], (Slot(0),), [box], results, block, returns_sequence=True, parts=run),
     ]
 
 

@@ -1,6 +1,6 @@
 """From a search space to a plan."""
 
-from autopar.planner.planning import compare_plans, make_plan, make_program, peak_memory, priced_instructions, repriced
+from autopar.planner.planning import compare_plans, make_plan, make_program, peak_memory, priced_code, repriced
 from autopar.planner.widths import adopt_widths
 
 __all__ = [
@@ -9,6 +9,6 @@ __all__ = [
     "make_plan",
     "make_program",
     "peak_memory",
-    "priced_instructions",
+    "priced_code",
     "repriced",
 ]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,6 +16,7 @@ from autopar.base.units import format_bytes
 from autopar.codegen.accumulate import products_add
 from autopar.codegen.code import Instruction
 from autopar.codegen.lower import Target
+from autopar.codegen.outline import outline
 from autopar.codegen.passes import generate, make_code
 from autopar.ir.graph import Joint
 from autopar.ir.layout.sizes import Hints
@@ -29,12 +29,14 @@ from autopar.plan import Plan
 from autopar.plan.options import Options
 from autopar.planner import widths
 from autopar.planner.constraints import Storage
+from autopar.planner.pricing import Pricing
 from autopar.planner.search import Search, for_named_strategies
 from autopar.planner.simulator import Simulator
 from autopar.planner.simulator.memory import Memory, with_graph_pools
 from autopar.planner.stored import check_applies, restore
 from autopar.planner.task import Task, decided, first_rank, pricing_of, storage_in
 from autopar.space.loop import CouplingError
+from autopar.space.space import Decisions
 from autopar.strategies import MANUAL, Degrees
 
 HOST_S_PER_OPERATOR = 1.5e-4
@@ -143,22 +145,30 @@ def compare_plans(
 @collected_rarely()
 def make_program(joint: Joint, plan: Plan, options: Options, coordinate: Coordinate, device: torch.device) -> Program:
     """``coordinate`` is on the plan's ``layout_mesh``."""
-    space, decisions = decided(joint, plan, options)
-    grid = space.grid
-    stage = coordinate[0] if grid.is_staged else 0
-    within = (coordinate[0] - stage, *coordinate[1:], *[MICROBATCH] * (grid.microbatches > 1))
-    return generate(Target(space, within, device, options.reduce_dtype), decisions, _resolved(options, plan), stage)
+    target, decisions, stage = _rank(joint, plan, options, coordinate, device)
+    return generate(target, decisions, _resolved(options, plan), stage)
 
 
 @collected_rarely()
-def priced_instructions(joint: Joint, plan: Plan, options: Options, rank: int) -> list[tuple[Instruction, float]]:
-    """The operators of this rank's stage as its first rank runs them, in order, with their predicted seconds."""
+def priced_code(
+    joint: Joint, plan: Plan, options: Options, coordinate: Coordinate, device: torch.device
+) -> tuple[list[Instruction], Pricing]:
+    """A rank's instructions for one micro-batch, and what prices them. Regions of packed tokens are not outlined."""
     widths.adopt_widths(joint, plan)
-    (space, decisions), pricing = decided(joint, plan, options), pricing_of(joint, plan, options)
-    stage = rank * plan.stages // math.prod(plan.mesh)
-    codes = make_code(first_rank(space, plan.cluster, options), decisions, options.backend, stage).chunks.values()
-    operators = (each for code in codes for each in code.instructions() if each.op and each.option)
-    return [(each, pricing.instruction(each).compute_s) for each in operators]
+    target, decisions, stage = _rank(joint, plan, options, coordinate, device)
+    codes = make_code(target, decisions, options.backend, stage).chunks.values()
+    for code in codes if options.backend == "inductor" and not joint.packings else ():
+        outline(code, target.space.mesh, frozenset(), frozenset())
+    return [each for code in codes for each in code.instructions()], pricing_of(joint, plan, options)
+
+
+def _rank(
+    joint: Joint, plan: Plan, options: Options, coordinate: Coordinate, device: torch.device
+) -> tuple[Target, Decisions, int]:
+    space, decisions = decided(joint, plan, options)
+    stage = coordinate[0] if space.grid.is_staged else 0
+    within = (coordinate[0] - stage, *coordinate[1:], *[MICROBATCH] * (space.grid.microbatches > 1))
+    return Target(space, within, device, options.reduce_dtype), decisions, stage
 
 
 @collected_rarely()

@@ -6,14 +6,15 @@ follows its own instructions, and times every distinct call once on made-up valu
 
 from __future__ import annotations
 
-import functools
 import math
-from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import sympy
 import torch
 from torch import Tensor, fx
@@ -31,6 +32,7 @@ from autopar.job.comm.communicator import Comm
 from autopar.job.hardware import probes
 from autopar.job.hardware.calibrate import crowding_of
 from autopar.job.hardware.parts import Corrections
+from autopar.ops.rules.algorithm import Given
 from autopar.plan import Plan
 from autopar.plan.options import Options
 from autopar.space.costs import kernel_kind
@@ -55,7 +57,7 @@ class _Operand(NamedTuple):
 
 @dataclass(eq=False)
 class _Findings:
-    """What is known of one distinct call."""
+    """Of one distinct call."""
 
     strides: Sequence[tuple[int, ...] | None] = ()
     """Of its results."""
@@ -68,81 +70,120 @@ _known: dict[tuple[torch.device, int, str], _Findings] = {}
 
 def corrections_for(comm: Comm, joint: Joint, plan: Plan, options: Options) -> Corrections:
     """Those that give the plan's kernels the time that they take. A collective call, equal on all ranks."""
-    cluster = plan.cluster
+    factors = dict(vars(plan.cluster.kernels.corrections))
     if sum(time_s for kind, time_s in plan.kernel_times.items() if kind != "memory") < _WORTHWHILE_S:
-        return cluster.kernels.corrections
+        return Corrections(**factors)
     if comm.device.type == "cpu":
         suit_host_allocator(plan.peak_memory, plan.budget)
-    slowdown = crowding_of(comm) * cluster.lag
-
-    def own_sums() -> dict[str, list[float]]:
-        """For each kind, the predicted seconds of all kernels and of those that were timed, and the latter's own."""
-        priced, is_fused = planner.priced_instructions(joint, plan, options, comm.index), options.backend == "inductor"
-        own: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0, 0.0])
-        with disable_dispatch_modes(), torch.no_grad(), torch.autocast(comm.device.type, enabled=False):
-            times_s = time_kernels([each for each, _ in priced], joint.hints, comm.device, is_fused)
-        torch.cuda.empty_cache()
-        for (each, predicted_s), time_s in zip(priced, times_s, strict=True):
-            assert each.op is not None
-            sums = own[each.work.kind if each.work else kernel_kind(each.op.operator)]
-            sums[0] += predicted_s
-            if time_s is not None:
-                sums[1:] = sums[1] + predicted_s, sums[2] + time_s * slowdown
-        return dict(own)
-
-    ranks = agreement.gather(comm, "timing kernels", agreement.everywhere(comm, "timing kernels", own_sums, PlanError))
-    factors = dict(vars(cluster.kernels.corrections))
-    for kind in factors:
-        whole_s, predicted_s, time_s = (sum(rank[kind][n] for rank in ranks if kind in rank) for n in range(3))
-        if predicted_s and time_s:  # What was not timed follows the rest only if that is most of its kind.
-            factors[kind] *= 1 + (time_s - predicted_s) / (predicted_s if 2 * predicted_s > whole_s else whole_s)
+    slowdown = crowding_of(comm) * plan.cluster.lag
+    own = agreement.everywhere(comm, "timing kernels", partial(_sums, comm, joint, plan, options), PlanError)
+    for kind, (whole_s, predicted_s, time_s) in zip(
+        factors, sum(agreement.gather(comm, "timing kernels", own)), strict=True
+    ):
+        if time_s:  # What was not timed follows the rest only if that is most of its kind.
+            share_s = predicted_s if 2 * predicted_s > whole_s else whole_s
+            factors[kind] *= float(1 + (time_s * slowdown - predicted_s) / share_s)
     return Corrections(**factors)
 
 
-def time_kernels(
-    instructions: Sequence[Instruction], hints: Hints, device: torch.device, is_fused: bool
-) -> list[float | None]:
-    """The seconds of each, where it can be timed. Light calls that Inductor will fuse cannot."""
-    strides: dict[Register, tuple[int, ...] | None] = {}
-    kernels, calls = list[_Findings | None](), dict[_Findings, Callable[[], Callable[[], Any]]]()
-    for each in instructions:
-        assert each.op is not None
-        operands = [_operand(register, strides.get(register), hints) for register in each.inputs]
-        if not _can_run(each, operands):
-            kernels.append(None)
-            continue
-        call = _resolved((each.args, each.kwargs), operands, hints)
-        key = device, torch.get_num_threads(), repr((each.op.node.target, each.is_in_place, call))
-        prepare = functools.partial(_prepared, each, operands, hints, device)
-        if key not in _known:
-            _known[key] = _tried(prepare, each.is_in_place)
-        kernel = _known[key]
-        strides.update((r, found) for r, found in zip(each.outputs, kernel.strides, strict=False) if r)
-        is_timed = kernel.strides and not kernel.is_view and (each.op.is_heavy or not is_fused)
-        kernels.append(kernel if is_timed else None)
-        if is_timed and kernel.time_s is None:
-            calls[kernel] = prepare
-    counts = Counter(kernels)
-    with suppress(torch.OutOfMemoryError):
-        times_s = probes.in_turns([(prepare, counts[kernel]) for kernel, prepare in calls.items()], device)
-        for kernel, time_s in zip(calls, times_s, strict=True):
-            kernel.time_s = time_s
-    return [kernel and kernel.time_s for kernel in kernels]
+def _sums(comm: Comm, joint: Joint, plan: Plan, options: Options) -> np.ndarray:
+    """For each kind: the predicted seconds of all its kernels, of those that were timed, and the time of these.
+
+    A region's time is shared out as its operators' predictions are.
+    """
+    coordinate = tuple(map(int, np.unravel_index(comm.index, plan.layout_mesh)))
+    instructions, pricing = planner.priced_code(joint, plan, options, coordinate, comm.device)
+    walk, kinds = _Walk(joint.hints, comm.device, options.backend == "inductor"), list(vars(Corrections()))
+    with disable_dispatch_modes(), torch.no_grad(), torch.autocast(comm.device.type, enabled=False):
+        calls = list(walk.through(instructions))
+        walk.time()
+    torch.cuda.empty_cache()
+    sums = np.zeros((len(kinds), 3))
+    for call, findings in calls:
+        predicted_s = np.zeros(len(kinds))
+        for each in call.parts or [call]:
+            if each.op and each.option:
+                kind = each.work.kind if each.work else kernel_kind(each.op.operator)
+                predicted_s[kinds.index(kind)] += pricing.instruction(each).compute_s
+        sums[:, 0] += predicted_s
+        if findings and findings.time_s and predicted_s.any():
+            sums[:, 1:] += np.outer(predicted_s, [1, findings.time_s / predicted_s.sum()])
+    return sums
 
 
-def _operand(register: Register, strides: tuple[int, ...] | None, hints: Hints) -> _Operand:
-    shape = tuple(int(evaluate(size, hints)) for size in register.shape)
-    if strides is None or len(strides) != len(shape):
-        strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
-    return _Operand(shape, strides, register.dtype)
+class _Walk:
+    """Runs each distinct call once, to learn the strides that it hands on. Inductor keeps what it compiles for that."""
+
+    def __init__(self, hints: Hints, device: torch.device, is_fused: bool) -> None:
+        self._hints, self._device, self._is_fused = hints, device, is_fused
+        self._strides: dict[Register, tuple[int, ...] | None] = {}
+        self._unsure: set[Register | None] = set()
+        """Results whose strides are not known. A region that reads one would be compiled in vain."""
+        self._untimed: dict[_Findings, Callable[[], Callable[[], Any]]] = {}
+        self._counts = Counter[_Findings]()
+
+    def through(self, instructions: Sequence[Instruction]) -> Iterator[tuple[Instruction, _Findings | None]]:
+        """Each operator or region, with the findings that will hold its time, if any will."""
+        for number, each in enumerate(instructions):
+            if each.parts:
+                box = instructions[number - 1]
+                region = replace(each, function=partial(_unboxed, each.function), args=box.args, inputs=box.inputs)
+                is_sure = self._unsure.isdisjoint(region.inputs) and all(map(_is_harmless, each.parts))
+                findings = self._run(region) if is_sure else None
+                yield from [(each, findings)] if findings else self.through(each.parts)
+            elif each.op and each.option:
+                yield each, self._run(each)
+
+    def time(self) -> None:
+        with suppress(torch.OutOfMemoryError):
+            calls = [(prepare, self._counts[findings]) for findings, prepare in self._untimed.items()]
+            for findings, time_s in zip(self._untimed, probes.in_turns(calls, self._device), strict=True):
+                findings.time_s = time_s
+
+    def _run(self, call: Instruction) -> _Findings | None:
+        operands, ops = list(map(self._operand, call.inputs)), [each.op for each in call.parts or [call] if each.op]
+        if not _can_run(call) or not all(math.prod(operand.shape) for operand in operands):
+            if not call.parts and ("random" in ops[0].node.meta or kernel_kind(ops[0].operator) == "attention"):
+                self._unsure.update(call.outputs)
+            return None
+        is_heavy = any(op.is_heavy for op in ops)
+        prepare = partial(_prepared, call, operands, self._hints, self._device, is_heavy)
+        code = [(each.op and each.op.node.target, each.args, each.kwargs) for each in call.parts or [call]]
+        form = code, operands, len(call.outputs), call.is_in_place, self._hints
+        key = self._device, torch.get_num_threads(), repr(form)
+        findings = _known.get(key) or _known.setdefault(key, _tried(prepare, call.is_in_place or bool(call.parts)))
+        self._strides.update((r, own) for r, own in zip(call.outputs, findings.strides, strict=False) if r)
+        if findings.is_view and not self._unsure.isdisjoint(call.inputs):
+            self._unsure.update(call.outputs)
+        if not findings.strides or findings.is_view or (self._is_fused and not is_heavy and not call.parts):
+            return None
+        self._counts[findings] += 1
+        if findings.time_s is None:
+            self._untimed[findings] = prepare
+        return findings
+
+    def _operand(self, register: Register) -> _Operand:
+        shape, strides = tuple(int(evaluate(size, self._hints)) for size in register.shape), self._strides.get(register)
+        if strides is None or len(strides) != len(shape):
+            strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+        return _Operand(shape, strides, register.dtype)
 
 
-def _can_run(instruction: Instruction, operands: Sequence[_Operand]) -> bool:
+def _unboxed(region: Any, *args: Any) -> Any:
+    return region(list(args))
+
+
+def _can_run(call: Instruction) -> bool:
     """Not what communicates, draws or is the user's; nor what reads indices, whose values decide its time."""
-    assert instruction.op is not None
-    if instruction.work or needs_host(instruction) or "random" in instruction.op.node.meta:
+    if call.work or needs_host(call) or (call.op and "random" in call.op.node.meta):
         return False
-    return all(math.prod(x.shape) and (x.dtype.is_floating_point or x.dtype is torch.bool) for x in operands)
+    are_plain = all(x.dtype.is_floating_point or x.dtype is torch.bool for x in call.inputs)
+    return are_plain and not any(isinstance(argument, Given) for argument in call.args)
+
+
+def _is_harmless(part: Instruction) -> bool:
+    """In a region an operator meets any values. On a GPU, one that checks them would end the process."""
+    return _can_run(part) and any(part.outputs) and "binary_cross_entropy." not in str(part.op and part.op.node.target)
 
 
 def _resolved(arguments: Any, operands: Sequence[Any], hints: Hints) -> Any:
@@ -155,15 +196,14 @@ def _resolved(arguments: Any, operands: Sequence[Any], hints: Hints) -> Any:
 
 
 def _prepared(
-    instruction: Instruction, operands: Sequence[_Operand], hints: Hints, device: torch.device
+    call: Instruction, operands: Sequence[_Operand], hints: Hints, device: torch.device, is_signed: bool
 ) -> Callable[[], Any]:
-    assert instruction.op is not None and callable(instruction.function)
-    values = [operand.made_up(device, instruction.op.is_heavy) for operand in operands]
-    args, kwargs = _resolved((instruction.args, instruction.kwargs), values, hints)
-    return functools.partial(instruction.function, *args, **kwargs)
+    assert callable(call.function)
+    args, kwargs = _resolved((call.args, call.kwargs), [x.made_up(device, is_signed) for x in operands], hints)
+    return partial(call.function, *args, **kwargs)
 
 
-def _tried(prepare: Callable[[], Any], is_in_place: bool) -> _Findings:
+def _tried(prepare: Callable[[], Any], does_work: bool) -> _Findings:
     """A first run, in which libraries also choose their algorithms. What fails keeps its predicted time."""
     try:
         made = (call := prepare())()
@@ -171,5 +211,5 @@ def _tried(prepare: Callable[[], Any], is_in_place: bool) -> _Findings:
         return _Findings()
     results = made if isinstance(made, list | tuple) else [made]
     ends = [x for x in (*call.args[:1], *results[:1]) if isinstance(x, Tensor)]
-    is_view = len(ends) == 2 and ends[0].untyped_storage() is ends[1].untyped_storage() and not is_in_place
+    is_view = len(ends) == 2 and ends[0].untyped_storage() is ends[1].untyped_storage() and not does_work
     return _Findings([y.stride() if isinstance(y, Tensor) else None for y in results], is_view)

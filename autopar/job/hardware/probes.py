@@ -133,7 +133,7 @@ def collective(comm: Comm, kind: Kind, axis: int, size_bytes: int, lane: str = "
 
 
 def _collective_s(comm: Comm, kind: Kind, axis: int, size_bytes: int, trials: int) -> float:
-    clock = time.thread_time if _is_own_work(comm, axis) else time.perf_counter
+    clock = _own_clock() if _is_own_work(comm, axis) else time.perf_counter
     repeats = 4 if comm.device.type == "cuda" else 1
     return _together_s(comm, collective(comm, kind, axis, size_bytes), trials, repeats, clock)
 
@@ -313,15 +313,14 @@ def in_turns(calls: Sequence[tuple[Callable[[], Callable[[], object]], int]], de
     As in training, a CPU comes to each from other work, and a GPU runs them long enough to reach its power limit.
     """
     if device.type == "cpu":
-        clock = time.thread_time if torch.get_num_threads() == 1 else time.perf_counter
+        clock = _own_clock()
         rounds: list[list[float]] = []
         while len(rounds) < 3 and sum(map(sum, rounds)) < _SUSTAINED_S:
             rounds.append([_once_s(make(), device, 1, clock) for make, _ in calls])
         return [statistics.median_low(samples) for samples in zip(*rounds, strict=True)]
     first_s = _gpu_round([(make, 2, 0.0) for make, _ in calls], device)
-    share = (
-        _SUSTAINED_S / 2 / max(sum(n * time_s for (_, n), time_s in zip(calls, first_s, strict=True)), _SUSTAINED_S / 2)
-    )
+    step_s = sum(n * time_s for (_, n), time_s in zip(calls, first_s, strict=True))
+    share = _SUSTAINED_S / max(2 * step_s, _SUSTAINED_S)
     turns = [
         (make, min(math.ceil(n * share) + 1, 64), 2 * time_s * (time_s < _SHORT_KERNEL_S))
         for (make, n), time_s in zip(calls, first_s, strict=True)
@@ -349,13 +348,15 @@ def _gpu_round(
 
 def typical_s(call: Callable[[], object], device: torch.device, repeats: int = 1, trials: int = 4) -> float:
     call()
-    if device.type == "cpu" and torch.get_num_threads() == 1:
-        # A lone thread's CPU time leaves out other processes' turns, so the typical trial can stand.
-        seconds = statistics.median_low(_once_s(call, device, repeats, time.thread_time) for _ in range(trials))
-        if seconds > 0:  # Some systems count CPU time in ticks that are longer than a probe.
-            return seconds
-    samples = [_once_s(call, device, repeats) for _ in range(trials)]
-    return min(samples) if device.type == "cpu" else statistics.median_low(samples)
+    clock = _own_clock() if device.type == "cpu" else time.perf_counter
+    samples = [_once_s(call, device, repeats, clock) for _ in range(trials)]
+    return min(samples) if device.type == "cpu" and clock is time.perf_counter else statistics.median_low(samples)
+
+
+def _own_clock() -> Callable[[], float]:
+    """A lone thread's CPU time leaves out other processes' turns. But some systems count it in long ticks."""
+    is_fine = len({time.thread_time() for _ in range(64)}) > 3
+    return time.thread_time if is_fine and torch.get_num_threads() == 1 else time.perf_counter
 
 
 def _once_s(
