@@ -177,9 +177,12 @@ def pricing_for(
     staged = {name: spec for name, (spec, _) in storage.items() if spec.stages and not grid.is_staged}
     facts = Facts(options.batch == "local", dict(pins), options.statistics == "microbatch", staged)
     cluster, is_fused = replace(cluster, memory=1), options.backend == "inductor"
-    kept = (each for each in joint.analyses.get(Pricing, ()) if (each.cluster, each.is_fused) == (cluster, is_fused))
-    pricing = next((each for each in kept if (each.space.grid, each.space.facts) == (grid, facts)), None)
-    return _keep(joint, pricing or Pricing(Space(joint, grid, facts, cluster.collective_time), cluster, is_fused))
+    kept = [each for each in joint.analyses.get(Pricing, ()) if (each.space.grid, each.space.facts) == (grid, facts)]
+    pricing = next((each for each in kept if (each.cluster, each.is_fused) == (cluster, is_fused)), None)
+    if pricing is None:  # Corrections do not change the space.
+        spaces = (each.space for each in kept if each.cluster.corrected(cluster.kernels.corrections) == cluster)
+        pricing = Pricing(next(spaces, None) or Space(joint, grid, facts, cluster.collective_time), cluster, is_fused)
+    return _keep(joint, pricing)
 
 
 def _keep(joint: Joint, pricing: Pricing) -> Pricing:

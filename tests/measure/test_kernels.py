@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import nn
 
 import autopar
+from autopar.codegen.inductor import Region
 from autopar.frontends.measuring import kernels
 from autopar.job.comm.communicator import Comm
 from autopar.job.hardware import probes
@@ -86,6 +87,28 @@ def test_timed_stages_and_recomputation_train_as_one_process_does():
     model(x).sum().backward()
     assert model.plan.stages == 2 and model.plan.cluster.kernels.corrections.matmul != 1
     torch.testing.assert_close([parameter.grad.full_tensor() for parameter in model.parameters()], expected)
+
+
+class Checked(nn.Module):
+    def forward(self, x):
+        return nn.functional.binary_cross_entropy(x.sigmoid(), torch.ones_like(x))
+
+
+@ranks(2)
+def test_regions_are_timed_with_the_operands_that_they_will_get():
+    forms, x = [], torch.randn(8, 32, 8, 8)
+
+    def code_for(region, args):
+        forms.append((region.graph_module.code, *((x.shape, x.stride()) for x in args)))
+        return region._eager
+
+    net = nn.Sequential(*(nn.Sequential(Mixer(), nn.GELU()) for _ in range(3)), Checked())
+    with mock.patch.object(Region, "code_for", code_for), mock.patch.multiple(kernels, _WORTHWHILE_S=0, _known={}):
+        model = autopar.compile(net, autopar.init_mesh(), (x,), backend="inductor", strategy="zero3", cache=False)
+        timed, forms[:] = set(forms), []
+        model(x).backward()
+    assert len(timed) > 2 and timed < set(forms)
+    assert not any("cross_entropy.default" in code for code, *_ in timed)
 
 
 @pytest.mark.parametrize(("both_s", "hidden"), [(2.0, 1.0), (2.4, 0.6), (3.5, 0.3)])

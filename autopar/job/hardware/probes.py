@@ -251,7 +251,7 @@ def _host_timings(comm: Comm) -> dict[str, float]:
 
 def _issue_s(device: torch.device) -> float:
     x = torch.zeros(8, dtype=torch.float32, device=device)
-    return typical_s(lambda: torch.ops.aten.add.Tensor(x, x), device, repeats=100)
+    return min(typical_s(lambda: torch.ops.aten.add.Tensor(x, x), device, repeats=100) for _ in range(8))
 
 
 def _optimizer_s(size_bytes: int) -> float:
@@ -269,10 +269,11 @@ def _matmul_s(m: int, k: int, n: int, dtype: torch.dtype, device: torch.device, 
     """Per operation, over the three products of a linear layer, whose speeds can differ tenfold on a CPU."""
     x, weight, gradient = (sample(shape, dtype, device) for shape in ((m, k), (n, k), (m, n)))
 
+    results = [torch.empty_like(each) for each in (gradient, x, weight)]  # New pages cost a CPU more than a product.
+
     def layer() -> None:
-        torch.mm(x, weight.T)
-        torch.mm(gradient, weight)
-        torch.mm(gradient.T, x)
+        for left, right, result in zip((x, gradient, gradient.T), (weight.T, weight, x), results, strict=True):
+            torch.mm(left, right, out=result)
 
     return typical_s(layer, device, repeats, trials=3) / (6 * m * k * n)
 
