@@ -29,8 +29,8 @@ from autopar.plan.options import Options
 from autopar.runtime.budget import Backlog
 from autopar.runtime.interface import Compiled, Compiler
 from autopar.runtime.measure.meter import Meter
-from autopar.state.parameters import adoption, gradients, masters, unfilled
-from autopar.state.parameters.copies import with_copy
+from autopar.state.parameters import adoption, copies, gradients, masters, unfilled
+from autopar.state.tensors.dtensors import local_of
 from autopar.state.tensors.whole import ranks
 from autopar.state.tensors.whole.tensor import WholeDTensor
 
@@ -177,6 +177,7 @@ class ModelContext:
         _contexts.discard(self)
         for parameter in self.model.parameters():
             masters.release(parameter, self.number)
+            copies.drop(local_of(parameter))
 
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self._said:
@@ -187,8 +188,13 @@ class ModelContext:
     def state_bytes(self, parameters: Iterable[Tensor], on_host: bool = False) -> int:
         """The memory of these masters, with their gradients and optimizer state."""
         tensors = 2 + self.options.optimizer_states
-        there = (p for p in parameters if isinstance(p, DTensor) and masters.is_offloaded(p) == on_host)
-        return round(sum(with_copy(p)[0].nbytes * (tensors if p.requires_grad else 1) for p in there))
+        total = 0.0
+        for parameter in (p for p in parameters if isinstance(p, DTensor)):
+            master, *narrow = copies.with_copy(parameter)
+            total += 0 if on_host else sum(copy.nbytes for copy in narrow)
+            if masters.is_offloaded(parameter) == on_host:
+                total += master.nbytes * (tensors if parameter.requires_grad else 1)
+        return round(total)
 
     def host_bytes(self, parameters: Iterable[Tensor]) -> int:
         """The host memory of these masters and, unless this model has a budget of its own, of the other models."""

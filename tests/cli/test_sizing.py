@@ -22,10 +22,12 @@ def test_the_fewest_devices_with_days_and_cost(cli, folder):
     assert (folder / "a.html").read_text().count("<polyline") == 6
 
 
-def test_one_card_gets_offload_where_nothing_else_fits(cli):
+def test_one_card_gets_offload_where_nothing_else_fits(cli, tmp_path):
     job = "fit", "tiny llama", *WIDE, "--seq", 16, "--batch", 2, "--memory", "700MiB", "--cluster", "rtx3090:1"
     [row] = cli(*job, "--json").json()
     assert row["host_memory"] > 0 and row["peak_memory"] <= 700 * 2**20
+    assert "link to device" in cli(*job, "--html", tmp_path / "fit.html").out
+    assert "link to device" in (tmp_path / "fit.html").read_text()
     run = cli(*job, "--host-memory", "10MiB")
     assert run.status == 1 and "host memory is short" in " ".join(run.err.split())
 

@@ -175,11 +175,11 @@ class Comm:
             return Pending(self._run(transfer, xs, owned))
         stream: Any = self.lanes.stream(transfer.role) if is_beside and self.device.type == "cuda" else None
         inputs, host_done = tuple(xs) if stream else (), None
-        if stream:
-            stream.wait_stream(torch.cuda.current_stream(self.device))
+        if main := stream and torch.cuda.current_stream(self.device):
+            stream.wait_stream(main)
         with torch.cuda.stream(stream) if stream else nullcontext():
             if transfer.offload and is_gather:
-                xs, has_crossed = offload.load(xs, self.device, transfer.wire_dtype, transfer.stays)
+                xs, has_crossed = offload.load(xs, self.device, transfer.wire_dtype, transfer.stays, main)
                 inputs += tuple(xs) if transfer.stays else ()
                 host_done = stream.record_event() if stream and has_crossed else None
             results = self._run(transfer, xs, owned)

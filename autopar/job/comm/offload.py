@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -37,17 +38,23 @@ def _share_of_cores(ranks: int) -> int:
     return min(usable_cores(), shared_cores() // ranks)
 
 
-def load(masters: list[Tensor], device: torch.device, dtype: torch.dtype, keeps: bool) -> tuple[list[Tensor], bool]:
+def load(
+    masters: list[Tensor], device: torch.device, dtype: torch.dtype, keeps: bool, main: torch.cuda.Stream | None
+) -> tuple[list[Tensor], bool]:
     """Copies on the device, and whether any had to cross the link. Each waits for its own master's update alone.
 
-    With ``keeps`` a copy stays in its master's notes, so whatever may change the master drops it.
+    With ``keeps`` a copy stays in its master's notes, so whatever may change the master drops it. It lies in the
+    memory of the ``main`` stream, where the update will make its successor.
     """
     copies, has_crossed = [], False
     for master in masters:
         vars(master).setdefault(_PLACE, next(_places))
         copy = (awaited(master) or ShardNotes()).copy
         if copy is None or copy.dtype != dtype:
-            copy, has_crossed = settle(master).to(device, non_blocking=True, copy=True).to(dtype), True
+            with torch.cuda.stream(main) if keeps and main else nullcontext():
+                copy, has_crossed = torch.empty_like(settle(master), dtype=dtype, device=device), True
+            # Torch would cast on the host.
+            copy.copy_(master if master.dtype == dtype else master.to(device, non_blocking=True), non_blocking=True)
             if keeps and not is_lent(master):
                 note(master, ShardNotes(copy=copy))
         copies.append(copy)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autopar.base.notes import settle
+from autopar.base.notes import on_device, values_of
 from autopar.ir.layout.sizes import Hints
 from autopar.ir.program import REPLAY, Program, State, gradient_key
 from autopar.job.comm.communicator import Comm
@@ -97,5 +97,6 @@ class Executor:
         ratio = tangent.to(torch.promote_types(tangent.dtype, torch.float32)) / assumed
         ratio_on = cache(ratio.to)
         for key in keys:
-            if (own := ratio_on(state[key].device)).is_cuda or own != 1:
-                settle(state[key]).mul_(own)
+            kept = on_device(state[key])
+            if (own := ratio_on((state[key] if kept is None else kept).device)).is_cuda or own != 1:
+                values_of(state[key]).mul_(own)
