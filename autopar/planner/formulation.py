@@ -172,7 +172,7 @@ class Formulation:
     def decisions(self, units: Sequence[np.ndarray], bucketing: Bucketing) -> Decisions:
         """The earliest blocks and parameters get the thriftiest choices, since they hold their memory longest."""
         picks = [int(np.argmax(units[side.choice])) for side in self.groups]
-        policies, levels = {}, [Level("")] * len(self.space.blocks)
+        policies, levels = dict[str, Policy](), [Level("")] * len(self.space.blocks)
         for kind in self.kinds:
             handed = np.repeat(kind.side.entries, np.rint(units[kind.side.choice]).astype(int))
             spread = _spread([kind.policies[index] for index in handed])
@@ -342,7 +342,7 @@ class Formulation:
     def _add_update(self, kind: ParameterClass, stored_mib: np.ndarray) -> None:
         states = (state_bytes(mib * MIB, kind.stored.dtype, True, self.options) for mib in stored_mib)
         each = [update_times(state, policy, self.cluster) for state, policy in zip(states, kind.policies, strict=True)]
-        times_us = UpdateTimes(*np.array(each).T * len(kind.parameters) * US)
+        times_us: Any = UpdateTimes(*np.array(each).T * len(kind.parameters) * US)
         self.builder.add("optimizer", kind.side, times_us.device + times_us.cores * (not self.cluster.overlap))
         beside = "forward" if self.space.grid.microbatches * self.options.accumulation == 1 else "update"
         for queue in _QUEUES if self.cluster.overlap and kind.flags()[2].any() else ():

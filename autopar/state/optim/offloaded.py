@@ -72,7 +72,7 @@ def _stream(update: Update, row: Row, comm: Comm) -> None:
     """The gradient stays as it is, and still owes its division."""
     master, gradient, *state = row.tensors
     values, place = on_device(gradient), place_in_forward(master)
-    copy = row.copy_dtype and torch.empty_like(master, dtype=row.copy_dtype, device=comm.device)
+    copy = torch.empty_like(master, dtype=row.copy_dtype, device=comm.device) if row.copy_dtype else None
     whole = Row([master, gradient if values is None else values, *state], row.divisor)
     task, length = partial(_update_piece, update.for_pieces(), whole, copy, comm.device), _piece_length(master)
     pieces = (slice(start, start + length) for start in range(0, master.numel(), length))

@@ -107,7 +107,7 @@ def _row(parameter: Tensor, gradient: Tensor, *state: Tensor | None) -> Row:
         gradient.cell.spec is layout or (isinstance(parameter, DTensor) and same_layout(gradient, parameter))
     ):
         notes = awaited(shard := gradient.cell.local)
-        row.divisor = notes and notes.divisor
+        row.divisor = notes.divisor if notes else None
     else:
         shard = _shard(gradient, parameter, is_gradient=True)
     if not shard.is_contiguous() and master.is_contiguous():
