@@ -21,6 +21,7 @@ from autopar.base.errors import TraceError as TraceError
 os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
 if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
     importlib.import_module("autopar.job.rendezvous").separate_attempts()
+importlib.import_module("autopar.frontends.trainers.placement").leave_placement_to_us()
 
 _HOMES = {
     "Cluster": "autopar.job.hardware.cluster",

@@ -24,11 +24,11 @@ from torch.nn.modules.module import (
 
 from autopar.base.compat.modules import own_parameters
 from autopar.base.errors import CheckpointError, OptionError, RankMismatchError
-from autopar.frontends.integrations.placement import leave_placement_to_us
 from autopar.frontends.integrations.pretrained.adapters import keep_adapters_whole
 from autopar.frontends.integrations.pretrained.export import redirect_saving
 from autopar.frontends.integrations.pretrained.slices import SliceReader
-from autopar.frontends.integrations.quantized.layers import pack_layers
+from autopar.frontends.integrations.quantized.formats import is_of_torchao
+from autopar.frontends.integrations.quantized.layers import pack_layer, pack_layers
 from autopar.job.comm import agreement
 from autopar.job.comm.communicator import Comm
 from autopar.job.mesh import check_mesh, init_mesh
@@ -91,7 +91,6 @@ def init_sharded(
         raise
     redirect_saving(everything)
     keep_adapters_whole()
-    leave_placement_to_us(everything, comm.device)
     built.parameter_count = sum(parameter.numel() for parameter in parameters)
     built.local_bytes = sum(local_of(parameter).nbytes for parameter in parameters)
     if comm.index == 0:
@@ -130,14 +129,22 @@ def _first_ranks_generators(comm: Comm) -> Iterator[None]:
 def _watching(
     modules: weakref.WeakValueDictionary[int, nn.Module], parking: Parking, reader: SliceReader
 ) -> Iterator[None]:
-    """Note each module that this thread builds or copies, and park each parameter as it is registered."""
-    thread, restore = threading.get_ident(), nn.Module.__setstate__
+    """Note each module that this thread builds or copies, and park each parameter as it is registered.
+
+    A weight of torchao has no memory of its own to park. It is packed as soon as its layer is complete.
+    """
+    thread, restore, unpacked = threading.get_ident(), nn.Module.__setstate__, list[nn.Module]()
 
     def on_member(module: nn.Module, name: str, member: Any) -> None:
         if threading.get_ident() == thread:
             modules[id(module)] = module
             reader.patch_imported()
-            if isinstance(member, nn.Parameter):
+            while unpacked and unpacked[0] is not module:
+                pack_layer(unpacked.pop(0))
+            if is_of_torchao(member):
+                member.requires_grad_(False)  # From a file, it claims to train.
+                unpacked.append(module)
+            elif isinstance(member, nn.Parameter):
                 parking.park(member)
 
     def on_copy(module: nn.Module, state: Any) -> None:

@@ -93,6 +93,8 @@ class Estimator:
         state, widest = self._stage_state(d.pp, stage, _sharers(d.dp, d.tp, d.cp, d.ep), d.zero > 0)
         lasting = self._lasting_bytes(d, state, widest, offload)
         peaks = lasting + work.saved_bytes * _in_flight(d, stage) + largest
+        if offload and peaks[self._levels[-1]] > self._budget:  # What the blocks save then waits on the host too.
+            peaks[self._levels[-1]] = max(lasting + largest, self._budget / 1.01)
         if d.schedule == "zero-bubble":  # Weight gradients that wait keep their operands, recomputed or not.
             peaks = peaks + work.saved_bytes[0] * min(stage + 1, count) / d.virtual_stages
         if not offload:

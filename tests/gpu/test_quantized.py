@@ -15,8 +15,8 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUD
 def test_triton_expands_as_torch_does(form, dtype):
     torch.manual_seed(0)
     weight, encoding = random_weight(1001, 37, *form)
-    expected = quantized.dequantize(weight, str(encoding), dtype)
     shifted = torch.cat([weight.new_zeros(1), weight.flatten()]).cuda()[1:].view(weight.shape)
-    for copy in (weight.cuda(), shifted):
-        actual = quantized.dequantize(copy, str(encoding), dtype)
+    adding = encoding._replace(adds=encoding.floats == 2 and not encoding.scale_table)
+    for copy, each in ((weight.cuda(), encoding), (shifted, adding)):
+        expected, actual = (quantized.dequantize(x, str(each), dtype) for x in (weight, copy))
         assert triton_kernels(actual) and torch.equal(actual.cpu(), expected)

@@ -2,6 +2,8 @@
 
 import copy
 import os
+import subprocess
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -130,38 +132,68 @@ def train_all_ways(folder):
 
     config = transformers.AutoConfig.from_pretrained(name)
 
-    def compiled_and_loaded():
+    def meta():
         with torch.device("meta"):
-            model = causal.from_config(config)
-        model = autopar.compile(model)
-        autopar.load(name, model)
+            return causal.from_config(config)
+
+    def compiled_and_loaded():
+        autopar.load(name, model := autopar.compile(meta()))
         return model
+
+    def attached_and_loaded(**more):
+        trainer = autopar.attach(sft(meta(), **more), **tools.OPTIONS)
+        autopar.load(name, trainer.model)
+        return trainer
 
     assert_trains_like(theirs, autopar.attach(sft(compiled_and_loaded(), peft_config=lora), **tools.OPTIONS))
     (theirs := sft(name)).train()
     assert_trains_like(theirs, autopar.attach(sft(compiled_and_loaded()), **tools.OPTIONS))
-    with autopar.init_sharded(device="meta"):
-        model = causal.from_config(config)
-    ours = autopar.attach(sft(model), **tools.OPTIONS)
-    autopar.load(name, ours.model)
+    assert_trains_like(theirs, attached_and_loaded())
+
+    lora = peft.LoraConfig(r=2, target_modules=["q_proj", "embed_tokens"], modules_to_save=["lm_head"])
+    theirs, ours = sft(name, peft_config=lora), attached_and_loaded(peft_config=lora)
+    first = autopar.full_state_dict(ours.model)
+    for key, value in theirs.model.state_dict().items():
+        is_drawn = ".lora_" in key and value.any()
+        assert 0.5 < first[key].std() / value.std() < 2 if is_drawn else torch.equal(first[key], value), key
+    theirs.model.load_state_dict(first)
+    theirs.train()
     assert_trains_like(theirs, ours)
 
     pairs = {key: tools.texts(8, seed, 6) for seed, key in enumerate(("prompt", "chosen", "rejected"))}
 
-    def dpo():
+    def dpo(model=name):
         args = tools.arguments(folder / "run", trl.DPOConfig, max_steps=2, gradient_checkpointing=False)
-        return trl.DPOTrainer(name, args=args, train_dataset=datasets.Dataset.from_dict(pairs))
+        return trl.DPOTrainer(model, args=args, train_dataset=datasets.Dataset.from_dict(pairs))
 
     (theirs := dpo()).train()
     with autopar.init_sharded():
         ours = dpo()
+        model = causal.from_pretrained(name)
     tools.assert_sharded(ours.ref_model)
+    tools.assert_sharded(dpo(model).ref_model)
     assert_trains_like(theirs, autopar.attach(ours, **tools.OPTIONS))
 
 
 def test_trainers_take_a_model_by_name_and_a_meta_model(tmp_path):
     pytest.importorskip("trl"), pytest.importorskip("peft")
     tools.on_job(train_all_ways, 2, tmp_path)
+
+
+def test_a_trainer_that_is_imported_later_takes_a_meta_model(tmp_path):
+    (tmp_path / "transformers").mkdir()
+    (tmp_path / "transformers/__init__.py").touch()
+    (tmp_path / "transformers/trainer.py").write_text("class Trainer:\n def _move_model_to_device(*_): print('moved')")
+    script = """
+import sys, autopar, types
+from transformers.trainer import Trainer
+for is_meta in (True, False):
+    model = types.SimpleNamespace(parameters=lambda: [types.SimpleNamespace(is_meta=is_meta)])
+    Trainer()._move_model_to_device(model, "cpu")
+assert "torch" not in sys.modules
+"""
+    paths = {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    assert subprocess.check_output([sys.executable, "-c", script], env=paths, text=True) == "moved\n"
 
 
 def peak_rise(work):

@@ -64,18 +64,55 @@ def test_packing_keeps_the_values_of_torchao_and_gives_its_bits_back():
     int8 = (ao.Int8WeightOnlyConfig(granularity=each) for each in (ao.PerRow(), ao.PerTensor(), ao.PerGroup(32)))
     for config in (*int8, ao.Float8WeightOnlyConfig(), asymmetric):
         ao.quantize_(layer := nn.Linear(768, 16), config)
-        assert_packs_exactly(layer, lambda x: {n: getattr(x.weight, n) for n in x.weight.__tensor_flatten__()[0]})
+        assert_packs_exactly(layer, pieces)
+
+
+def pieces(layer):
+    return {name: getattr(layer.weight, name) for name in layer.weight.__tensor_flatten__()[0]}
+
+
+def with_nf4(layer, *blocks):
+    from torchao.quantization import to_nf4
+
+    layer.weight = nn.Parameter(to_nf4(layer.weight.detach(), *blocks), requires_grad=False)
+    return layer
+
+
+@pytest.mark.parametrize(("shape", "blocks"), [((1024, 32), ()), ((96, 64), (64, 4)), ((40, 48), (16, 3))], ids=str)
+def test_packing_keeps_the_values_of_torchaos_nf4(shape, blocks):
+    pytest.importorskip("torchao")
+    # A factor passes through its reciprocal, which keeps 16 bits for sure.
+    assert_packs_exactly(
+        with_nf4(nn.Linear(*shape), *blocks), lambda x: {name: piece.half() for name, piece in pieces(x).items()}
+    )
+
+
+@pytest.mark.parametrize("outputs", [64, 112])
+def test_packing_keeps_the_values_of_torchaos_int4_and_adds_a_derivative(outputs):
+    int4 = pytest.importorskip("torchao.prototype.quantization.int4")
+    layer, x = nn.Linear(128, outputs, bias=False), torch.eye(128, requires_grad=True)
+    layer.weight = nn.Parameter(int4.Int4OpaqueTensor.from_hp(layer.weight.detach(), [1, 32]), requires_grad=False)
+    expected, before = layer(x).detach(), pieces(layer)
+    layers.pack_layers(layer)
+    torch.testing.assert_close(actual := layer(x), expected)
+    torch.testing.assert_close(torch.autograd.grad(actual.sum(), x)[0][0], expected.sum(1))
+    with layers.unpacked(layer):
+        torch.testing.assert_close(pieces(layer), before, rtol=0, atol=0)
+
+
+def quantizing(kind):
+    config = transformers.BitsAndBytesConfig(**CONFIGS[kind]) if kind in CONFIGS else None
+    if kind == "torchao":
+        config = transformers.TorchAoConfig(pytest.importorskip("torchao.quantization").Int8WeightOnlyConfig())
+    return {"quantization_config": config, "device_map": "cpu"}
 
 
 def load(folder, kind, **lora):
     torch.manual_seed(0)
-    if kind == "torchao":
-        from torchao.quantization import Int8WeightOnlyConfig
-
-        config = transformers.TorchAoConfig(Int8WeightOnlyConfig())
-    else:
-        config = transformers.BitsAndBytesConfig(**CONFIGS[kind])
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, device_map="cpu")
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, **quantizing(kind))
+    for layer in model.model.layers.modules() if kind == "torchao nf4" else ():
+        if isinstance(layer, nn.Linear):
+            with_nf4(layer, 64, 16)
     return peft.get_peft_model(
         model, peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False, **lora)
     )
@@ -133,11 +170,17 @@ def test_adapters_train_on_uneven_pieces(tmp_path):
 
 def test_adapters_train_on_torchao(tmp_path):
     pytest.importorskip("torchao")
-    tools.on_job(train_beside_one_process, 2, tmp_path, (2,), [("torchao", {}, {"strategy": "zero3"})])
+    cases = [("torchao", {}, {"strategy": "zero3"}), ("torchao nf4", {}, {"strategy": "tp"})]
+    tools.on_job(train_beside_one_process, 2, tmp_path, (2,), cases)
+    tools.on_job(from_loading_to_export, 2, tmp_path, ["torchao"])
+
+
+def values_of(model):
+    return {name: x if type(x) is torch.Tensor else x.dequantize() for name, x in model.state_dict().items()}
 
 
 @mock.patch.object(parking, "MIN_PARKED_BYTES", 0)
-def from_loading_to_export(folder):
+def from_loading_to_export(folder, kinds):
     causal, name = transformers.AutoModelForCausalLM, saved(tools.llama(**SIZES), folder / "base")
     data = [
         {"input_ids": row, "labels": row} for row in torch.randint(2, 48, (8, 6), generator=torch.Generator()).tolist()
@@ -151,15 +194,19 @@ def from_loading_to_export(folder):
         model = peft.prepare_model_for_kbit_training(model)
         return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False))
 
-    for kind in ("nf4 twice", "int8"):
-        options = {"quantization_config": transformers.BitsAndBytesConfig(**CONFIGS[kind]), "device_map": "cpu"}
+    for kind in kinds:
+        options = quantizing(kind)
         plain = causal.from_pretrained(name, **options)
         stored = saved(plain, folder / kind)
         with autopar.init_sharded():
             base, again = causal.from_pretrained(name, **options), causal.from_pretrained(stored)
+            assert not any(type(weight).__module__.startswith("torchao") for weight in base.parameters())
         torch.testing.assert_close(autopar.full_state_dict(again), autopar.full_state_dict(base), rtol=1e-6, atol=0)
         tools.assert_sharded(base)
-        (theirs := trainer(adapted(plain))).train()
+        assert "Linear" in repr(base)
+        plain = adapted(plain)  # DDP cannot broadcast torchao's weights.
+        plain._ddp_params_and_buffers_to_ignore = [n for n, p in plain.named_parameters() if not p.requires_grad]
+        (theirs := trainer(plain)).train()
         (ours := autopar.attach(trainer(adapted(base)), **tools.OPTIONS)).train()
         tools.assert_same_logs(tools.logs_of(ours), tools.logs_of(theirs))
 
@@ -167,12 +214,12 @@ def from_loading_to_export(folder):
         with mock.patch.object(export, "_save_with_own_method", None):  # That would gather everything.
             ours.model.merge_and_unload().save_pretrained(folder / "merged")
         expected = peft.PeftModel.from_pretrained(causal.from_pretrained(stored), folder / "adapter").merge_and_unload()
-        torch.testing.assert_close(causal.from_pretrained(folder / "merged").state_dict(), expected.state_dict())
+        torch.testing.assert_close(values_of(causal.from_pretrained(folder / "merged")), values_of(expected))
         dist.barrier()
 
 
 def test_a_trainer_adapts_a_quantised_base_from_loading_to_the_merged_export(tmp_path):
-    tools.on_job(from_loading_to_export, 2, tmp_path)
+    tools.on_job(from_loading_to_export, 2, tmp_path, ["nf4 twice", "int8"])
 
 
 def refuse_and_plan():

@@ -7,7 +7,7 @@ and all that expands them, so any cut of the first two dimensions respects block
     floats   a scale, and perhaps a zero point; or, with double quantisation, a factor and an offset
     scales   with double quantisation, a code for each block: scale = scale table[code] * factor + offset
 
-A weight is (table[code] - zero point) * scale.
+A weight is (table[code] - zero point) * scale, or table[code] * scale + zero point where the encoding ``adds``.
 """
 
 from __future__ import annotations
@@ -37,6 +37,7 @@ class Encoding(NamedTuple):
     floats: int
     table: str
     scale_table: str = ""
+    adds: bool = False
 
     def __str__(self) -> str:
         return ",".join(map(str, self))
@@ -57,8 +58,8 @@ class Encoding(NamedTuple):
 
 @cache
 def parse(text: str) -> Encoding:
-    bits, block, blocks, floats, table, scale_table = text.split(",")
-    return Encoding(int(bits), int(block), int(blocks), int(floats), table, scale_table)
+    bits, block, blocks, floats, table, scale_table, adds = text.split(",")
+    return Encoding(int(bits), int(block), int(blocks), int(floats), table, scale_table, adds == "True")
 
 
 def name_table(values: Tensor) -> str:
@@ -101,9 +102,10 @@ def expand_with_torch(encoding: Encoding, weight: Tensor, out: Tensor) -> None:
         scale, second = floats[:, :1], floats[:, 1:]
         if encoding.scale_table:
             scale = table_on(encoding.scale_table, weight.device)[scales.int()] * scale + second
-        elif encoding.floats > 1:
+        elif encoding.floats > 1 and not encoding.adds:
             values -= second[..., None]
-        target.copy_(values.mul_(scale[..., None]).view(target.shape))
+        values *= scale[..., None]
+        target.copy_((values.add_(second[..., None]) if encoding.adds else values).view(target.shape))
 
 
 def _blank(weight: Tensor, encoding: str, dtype: torch.dtype) -> Tensor:

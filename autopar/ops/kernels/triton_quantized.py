@@ -12,7 +12,7 @@ _WORDS = 512
 def _expand(
     out, words, table, scale_table, count,
     BITS: tl.constexpr, BLOCK_WORDS: tl.constexpr, CODE_WORDS: tl.constexpr, RECORD_WORDS: tl.constexpr,
-    FLOATS: tl.constexpr, NESTED: tl.constexpr, PER_WORD: tl.constexpr, WORDS: tl.constexpr,
+    FLOATS: tl.constexpr, NESTED: tl.constexpr, ADDS: tl.constexpr, PER_WORD: tl.constexpr, WORDS: tl.constexpr,
 ):  # fmt: skip
     """Each lane takes four bytes of codes, which lie in one block."""
     at = tl.program_id(0).to(tl.int64) * WORDS + tl.arange(0, WORDS)
@@ -29,9 +29,12 @@ def _expand(
             block = within // BLOCK_WORDS
             scales = tl.load(record + CODE_WORDS + 2 + block // 4, mask=live, other=0)
             scale = tl.load(scale_table + ((scales >> (block % 4 * 8)) & 255)) * scale + second
-        else:
+        elif not ADDS:
             values -= second[:, None]
-    result = (values * scale[:, None]).to(out.dtype.element_ty)
+    values *= scale[:, None]
+    if ADDS:
+        values += second[:, None]
+    result = values.to(out.dtype.element_ty)
     tl.store(out + at[:, None] * PER_WORD + lanes[None, :], result, mask=live[:, None])
 
 
@@ -44,5 +47,5 @@ def expand_with_triton(encoding, weight, table, scale_table, out):
         out, weight.view(-1).view(torch.int32), table, scale_table, count,
         BITS=encoding.bits, BLOCK_WORDS=encoding.block // per_word, CODE_WORDS=encoding.elements // per_word,
         RECORD_WORDS=weight.shape[2] // 4, FLOATS=encoding.floats, NESTED=bool(encoding.scale_table),
-        PER_WORD=per_word, WORDS=_WORDS, enable_fp_fusion=False,
+        ADDS=encoding.adds, PER_WORD=per_word, WORDS=_WORDS, enable_fp_fusion=False,
     )  # fmt: skip

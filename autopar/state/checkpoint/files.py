@@ -132,9 +132,11 @@ def write_file(path: Path, blocks: Contents) -> tuple[int, str]:
         return file.tell(), digest.hexdigest()
 
 
-def lay_out(path: Path, blanks: Mapping[str, Tensor]) -> dict[str, FileTensor]:
+def lay_out(
+    path: Path, blanks: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None
+) -> dict[str, FileTensor]:
     """Make a file with room for tensors of these shapes and dtypes, which can then be written in any order."""
-    header, _ = header_of(blanks)
+    header, _ = header_of(blanks, metadata)
     with path.open("wb") as file:
         file.write(header)
         file.truncate(len(header) + sum(blank.nbytes for blank in blanks.values()))
@@ -146,10 +148,10 @@ def sha256_of(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def header_of(tensors: Mapping[str, Tensor]) -> tuple[bytes, list[str]]:
+def header_of(tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None) -> tuple[bytes, list[str]]:
     """A file's first bytes, and the order of its tensors: wide types first, so that every one is aligned."""
     ordered = sorted(tensors.items(), key=lambda item: -item[1].itemsize)
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, object] = {"__metadata__": {"format": "pt", **(metadata or {})}}
     end = 0
     for name, tensor in ordered:
         offsets = [end, end := end + tensor.nbytes]

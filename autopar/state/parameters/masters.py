@@ -63,7 +63,7 @@ def check_class(name: str, parameter: Tensor) -> None:
         raise OptionError(
             f"{name} is a {kind.__name__}, which keeps or computes its values in its own way, and cannot be sharded. "
             "Use a plain nn.Parameter, or a frozen linear layer that bitsandbytes has quantised, or torchao to "
-            "int8, intx or float8 weights alone."
+            "int8, intx, float8, NF4 or the CPU's int4 weights alone."
         )
 
 

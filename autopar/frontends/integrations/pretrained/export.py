@@ -87,7 +87,7 @@ def _stream(weights: ModelTensors, state: dict[str, Any], form: formats.Format, 
 
     def prepare() -> dict[str, FileTensor]:
         form.write_rest(staging)
-        files = [lay_out(staging.absolute() / name, blanks) for name, blanks in form.files.items()]
+        files = [lay_out(staging.absolute() / name, blanks, form.metadata) for name, blanks in form.files.items()]
         return {key: place for file in files for key, place in file.items()}
 
     def stripes(group: dict[str, Tensor]) -> Iterator[Stripe]:

@@ -6,7 +6,7 @@ import functools
 import json
 import sys
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,8 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from autopar.frontends.integrations.pretrained.plain import as_plain, zeros_for
-from autopar.frontends.integrations.quantized.formats import Torchao
-from autopar.frontends.integrations.quantized.layers import as_in_files
+from autopar.frontends.integrations.quantized.formats import TorchaoBytes
+from autopar.frontends.integrations.quantized.layers import as_in_files, file_metadata, is_torchaos
 from autopar.state.parameters.precision import model_dtype
 from autopar.state.tensors.interface import global_shape
 
@@ -36,6 +36,8 @@ class Format:
     """The names of the state dict that are converted together."""
     convert: Callable[[Tensors], Tensors] = dict
     write_rest: Callable[[Path], None] = lambda folder: None
+    metadata: Mapping[str, str] | None = None
+    """For the header of each file."""
 
 
 def format_of(module: Any, state: dict[str, Any], options: dict[str, Any]) -> Format | None:
@@ -44,9 +46,11 @@ def format_of(module: Any, state: dict[str, Any], options: dict[str, Any]) -> Fo
     if own is None:
         return Format({"model.safetensors": blanks}, [[name] for name in blanks])
     unusual = [name for name in options.keys() - _STREAMED_OPTIONS - {"safe_serialization"} if options[name]]
-    is_foreign = getattr(module, "hf_quantizer", None) and getattr(module, "quantization_method", "") != "bitsandbytes"
-    is_special = is_foreign or getattr(module, "_hf_peft_config_loaded", False)
-    is_special = is_special or any(isinstance(getattr(m, "weight_format", None), Torchao) for m in module.modules())
+    method = getattr(module, "quantization_method", "") if getattr(module, "hf_quantizer", None) else None
+    formats = {type(layer.weight_format) for layer in module.modules() if is_torchaos(layer)}
+    is_known = (method, formats) in ((None, set()), ("bitsandbytes", set()))
+    is_known |= (method, formats, own.__module__) == ("torchao", {TorchaoBytes}, "transformers.modeling_utils")
+    is_special = not is_known or getattr(module, "_hf_peft_config_loaded", False)
     if unusual or is_special or options.get("safe_serialization") is False:
         return None
     if own.__module__ == "transformers.modeling_utils":
@@ -122,7 +126,7 @@ def _transformers(module: Any, state: dict[str, Any], options: dict[str, Any]) -
             empty.unlink()
         write_index(folder)
 
-    return Format(files, _groups(blanks, convert, stored), convert, write_rest)
+    return Format(files, _groups(blanks, convert, stored), convert, write_rest, file_metadata(module, blanks))
 
 
 def _groups(blanks: Tensors, convert: Callable[[Tensors], Tensors], stored: Tensors) -> list[list[str]]:

@@ -11,6 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from autopar.frontends.integrations.pretrained import reading
+from autopar.frontends.integrations.pretrained.adapters import start_lora
 from autopar.state.checkpoint import folder, loading
 from autopar.state.checkpoint.saving import Optimizers
 from autopar.state.checkpoint.weights import ModelTensors, listing
@@ -24,6 +25,7 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
     ``path`` is a checkpoint from any mesh and plan, or a Hugging Face safetensors folder, which holds only weights.
     With ``strict=False``, tensors that only one side has are skipped.
     """
+    start_lora(ModelTensors(model))
     return loading.check_and_load(_check, path, model, optimizer, strict)
 
 

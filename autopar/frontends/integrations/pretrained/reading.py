@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from autopar.base.compat.modules import meta_copy, own_buffers, own_parameters
 from autopar.base.compat.tensors import version_of
 from autopar.base.errors import CheckpointError
+from autopar.frontends.integrations.pretrained.adapters import base_name, base_of, is_lora
 from autopar.frontends.integrations.pretrained.conversions import ConverterInput, converted
 from autopar.frontends.integrations.pretrained.quantized import dequantized, is_float8
 from autopar.state.checkpoint.files import BLOCK_BYTES, FileTensor, read_header
@@ -52,7 +53,9 @@ def rename(stored: Mapping[str, FileTensor], weights: ModelTensors) -> tuple[dic
     """The stored tensors under the model's names, and the keys for which it has no place."""
     is_quantized = any(is_float8(t.dtype) or name.endswith("_blocks") for name, t in weights.persistent.items())
     values = stored if is_quantized else dequantized(stored, _block_size(stored))
-    sources, unused = _renamed(values, weights)
+    plain = {name: base_name(name) for name in weights.persistent}
+    found, unused = _renamed(values, base_of(weights.module), {*plain, *plain.values()})
+    sources = {name: source for name in plain if (source := found.get(name) or found.get(plain[name]))}
     _check_ties(sources, weights)
     return sources, unused
 
@@ -91,8 +94,9 @@ def _are_equal(first: TensorSource, second: TensorSource) -> bool:
     return True
 
 
-def _renamed(stored: Mapping[str, TensorSource], weights: ModelTensors) -> tuple[dict[str, TensorSource], list[str]]:
-    model, names = weights.module, weights.persistent
+def _renamed(
+    stored: Mapping[str, TensorSource], model: nn.Module, names: Collection[str]
+) -> tuple[dict[str, TensorSource], list[str]]:
     if not _is_pretrained(model):
         return {key: stored[key] for key in stored if key in names}, [key for key in stored if key not in names]
     from transformers import core_model_loading as loading
@@ -121,15 +125,15 @@ def _renamed(stored: Mapping[str, TensorSource], weights: ModelTensors) -> tuple
 
 
 def optional_names(weights: ModelTensors) -> set[str]:
-    """What the model's class says that its files may lack."""
+    """Adapters, and what the model's class says that its files may lack."""
     patterns = getattr(weights.module, "_keys_to_ignore_on_load_missing", None) or ()
-    names = {name for name in weights.persistent if any(re.search(pattern, name) for pattern in patterns)}
+    names = {name for name in weights.persistent if is_lora(name) or any(re.search(p, name) for p in patterns)}
     return names.union(getattr(weights.module, "_keys_to_ignore_on_save", None) or ())
 
 
 def check_unused(unused: Sequence[str], weights: ModelTensors) -> None:
     """Spare heads and old buffers are usual. Further layers of a kind that the model has mean another model."""
-    kinds = {re.sub(r"\d+", "0", name): None for name in weights.persistent}
+    kinds = {re.sub(r"\d+", "0", base_name(name)): None for name in weights.persistent}
     ignored = getattr(weights.module, "_keys_to_ignore_on_load_unexpected", None) or ()
     candidates = [key for key in unused if not any(re.search(pattern, key) for pattern in ignored)]
     if surplus := [key for key in candidates if _with_prefix(re.sub(r"\d+", "0", key), kinds, weights.module)]:

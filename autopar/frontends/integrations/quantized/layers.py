@@ -28,7 +28,7 @@ from autopar.state.tensors.interface import to_global
 class QuantizedLinear(nn.Linear):
     encoding: str
     weight_format: WeightFormat
-    unpacked_class: type
+    unpacked_class: type[nn.Module]
     file_entries: dict[str, tuple[torch.Size, torch.dtype]]
     """What its library's state dict has in the place of the weight."""
     keeps_input_dtype: bool
@@ -69,16 +69,27 @@ def hold_packed(layer: Any, weight: Tensor, encoding: Encoding) -> None:
     )
 
 
+def pack_layer(layer: Any) -> None:
+    """If it is quantised."""
+    if weight_format := format_of(layer):
+        vars(layer).update(weight_format=weight_format, file_entries=_forms(layer))
+        hold_packed(layer, weight_format.pack(layer), weight_format.encoding)
+        vars(layer.weight).update(weight_format.notes if isinstance(weight_format, Bnb4bit) else {})
+        layer.weight._is_hf_initialized = True  # It may be in the midst of from_pretrained.
+        _teach_peft()
+
+
 def pack_layers(model: nn.Module) -> None:
     for layer in model.modules():
-        if weight_format := format_of(layer):
-            vars(layer).update(weight_format=weight_format, file_entries=_forms(layer))
-            hold_packed(layer, weight_format.pack(layer), weight_format.encoding)
-            vars(layer.weight).update(weight_format.notes if isinstance(weight_format, Bnb4bit) else {})
-            _teach_peft()
+        pack_layer(layer)
     for module in model.modules():
         if hasattr(type(module), "num_parameters") and any(isinstance(m, QuantizedLinear) for m in module.modules()):
             vars(module)["num_parameters"] = MethodType(_count_weights, module)
+
+
+def is_torchaos(layer: nn.Module) -> bool:
+    """It has no class of its own for a quantised layer."""
+    return isinstance(layer, QuantizedLinear) and layer.unpacked_class.forward is nn.Linear.forward
 
 
 def _entries(layer: nn.Module) -> dict[str, Tensor]:
@@ -89,13 +100,32 @@ def _forms(layer: nn.Module) -> dict[str, tuple[torch.Size, torch.dtype]]:
     return {key: (value.shape, value.dtype) for key, value in _entries(layer).items()}
 
 
+def _packed_owner(model: nn.Module, name: str) -> QuantizedLinear | None:
+    path, _, key = name.rpartition(".")
+    return layer if key == "weight" and isinstance(layer := model.get_submodule(path), QuantizedLinear) else None
+
+
+def _flattened(model: nn.Module, tensors: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, str]]:
+    from torchao.prototype.safetensors.safetensors_support import flatten_tensor_state_dict
+
+    layers = {name: layer for name in tensors if (layer := _packed_owner(model, name))}
+    return flatten_tensor_state_dict(tensors | {n: x.weight_format.restore(x, tensors[n]) for n, x in layers.items()})
+
+
+def file_metadata(model: nn.Module, blanks: dict[str, Tensor]) -> dict[str, str]:
+    """torchao describes its weights in the files' headers."""
+    return _flattened(model, blanks)[1] if any(map(is_torchaos, model.modules())) else {}
+
+
 def as_in_files(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Whole or meta tensors of the model's state dict, with each packed weight as its library writes it."""
     result = {}
     for name, tensor in tensors.items():
-        path, _, key = name.rpartition(".")
-        if key != "weight" or not isinstance(layer := model.get_submodule(path), QuantizedLinear):
+        path = name.rpartition(".")[0]
+        if (layer := _packed_owner(model, name)) is None:
             result[name] = tensor
+        elif is_torchaos(layer):
+            result |= _flattened(model, {name: tensor})[0]
         elif tensor.is_meta:
             result |= {
                 f"{path}.{k}": tensor.new_empty(size, dtype=dtype) for k, (size, dtype) in layer.file_entries.items()
@@ -155,8 +185,13 @@ def _teach_peft() -> None:
     """LoRA merges into a quantised weight with that weight's own library."""
     if importlib.util.find_spec("peft") is None:
         return
-    from peft.tuners.lora import torchao
+    from peft.tuners.lora import model, torchao
 
+    def dispatch(target: Any, adapter_name: str, config: Any, **kwargs: Any) -> Any:
+        is_ours = is_torchaos(target.get_base_layer() if hasattr(target, "get_base_layer") else target)
+        return (torchao.TorchaoLoraLinear if is_ours else theirs)(target, adapter_name, config=config, **kwargs)
+
+    theirs, model.dispatch_torchao = model.dispatch_torchao, dispatch
     kinds = [torchao.TorchaoLoraLinear]
     if importlib.util.find_spec("bitsandbytes"):
         bnb = importlib.import_module("peft.tuners.lora.bnb")
