@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from autopar.base.compat.inductor import compile_boxed, compiling, fake_mode_with_shapes, named_source
 from autopar.base.progress import Phase
+from autopar.codegen.images import with_channels_last
 from autopar.codegen.region_cache import compile_or_load
 from autopar.ops.kernels.library import TRACEABLE
 from autopar.ops.kernels.tables import table_gradient
@@ -132,7 +133,7 @@ class Region:
 
         def inlined(*inputs: Any) -> Any:
             with _InlineKernels():
-                return self.graph_module(*inputs)
+                return with_channels_last(self.graph_module)(*inputs)
 
         with compiling(mode, deterministic=self._has_replicas):
             if self._varying:

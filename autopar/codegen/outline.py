@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -27,13 +27,24 @@ def outline(code: Code, mesh: MeshShape, padded: frozenset[sympy.Symbol], widths
     reads.update(register for segment in code.segments for register in segment.exports.values())
     compiled: dict[str, Callable[..., Any]] = {}
     progress = RegionProgress()
+    convolves = any(i.function is torch.ops.aten.convolution.default for i in code.instructions())
     for segment in code.segments:
         outlined: list[Instruction] = []
         for block, group in groupby(segment.instructions, key=partial(_region_of, padded)):
             run = list(group)
             is_fused = block is not None and _can_fuse(run)
             outlined += _region(run, reads, compiled, mesh, progress, widths) if is_fused else run
+        if convolves and segment.kind == "forward":
+            outlined += _in_usual_order(segment.exports)
         segment.instructions = outlined
+
+
+def _in_usual_order(exports: dict[str, Register]) -> Iterator[Instruction]:
+    """The caller may take views of its outputs, which regions may have left with their channels last."""
+    for key, register in exports.items():
+        if len(register.shape) > 1:
+            exports[key] = Register(register.shape, register.dtype)
+            yield Instruction("compute", "contiguous", (Slot(0),), [register], [exports[key]], 0)
 
 
 def _region_of(padded: frozenset[sympy.Symbol], instruction: Instruction) -> int | None:

@@ -12,6 +12,8 @@ from autopar.ir.layout.sizes import Hints
 
 OUTSIZED = 4
 """An operand this many times the size of the typical large activation, such as logits, decides the peak alone."""
+_MOST_OUTSIZED = 8
+"""More tensors of a size than this are some layers' usual ones, which gain more from being fused."""
 
 
 def reuse_memory(code: Code, hints: Hints, is_fused: bool) -> None:
@@ -33,7 +35,7 @@ def reuse_memory(code: Code, hints: Hints, is_fused: bool) -> None:
 def _outsized_bytes(code: Code, hints: Hints) -> float:
     made = (r for i in code.segments[0].instructions if i.option for r in i.outputs if r and r.view_of is None)
     sizes = sorted(register.size_bytes(hints) for register in made)
-    return OUTSIZED * sizes[len(sizes) * 9 // 10] if sizes else 0
+    return OUTSIZED * sizes[max(len(sizes) * 9 // 10, len(sizes) - _MOST_OUTSIZED)] if sizes else 0
 
 
 def _switch_to_twins(code: Code, shared: set[Register], hints: Hints, least_bytes: float) -> dict[Register, Register]:
