@@ -102,5 +102,5 @@ def generate(target: Target, decisions: Decisions, options: Options, stage: int)
         expressions={key: expression for expression, key in sizes.items()},
         traffic=(stage, traffic),
         row_cuts=row_cuts(space, decisions),
-        is_replayed=bool(options.cuda_graphs),
+        is_replayed=bool(options.cuda_graphs) and lengths is not None,
     )

@@ -86,6 +86,7 @@ def trace_for(request: Request, options: Options, device: torch.device | str) ->
     )
     with tracing():
         trace = optimized_trace(request.module, request.args, request.kwargs, settings)
+    trace.joint.ragged.update((trace.inputs[index], dim) for index, dim in request.ragged.items())
     with collected_rarely():
         trace = _sampled(pack_tokens(trace, request.widths), request)
     own = {id(parameter) for parameter in request.module.parameters()}

@@ -18,6 +18,7 @@ from autopar.ir.layout.sizes import Hints, Size, evaluate, piece_length
 
 ROW_GROUPS = 2**32
 """So many groups of attention belong to each row, once rows are joined."""
+_MOST_TRADING_RANKS = 64
 
 
 class Mark(NamedTuple):
@@ -95,7 +96,14 @@ def fullest(costs: np.ndarray, borders: Sequence[int], parts: Sequence[int] = (0
     return np.maximum.reduceat(means, np.searchsorted(borders, parts[:-1]), axis=-1)
 
 
-def dealt(costs: np.ndarray, borders: Sequence[int]) -> np.ndarray:
+def dealt_nearby(costs: np.ndarray, borders: Sequence[int], ranks: int) -> np.ndarray:
+    """As ``dealt``, within runs of groups, so that a rank trades rows with a bounded number of others."""
+    runs = np.array_split(np.arange(len(borders) - 1), min(-(-ranks // _MOST_TRADING_RANKS), len(borders) - 1))
+    parts = (np.array(borders[run[0] : run[-1] + 2]) for run in runs)
+    return np.concatenate([own[0] + dealt(costs[own[0] : own[-1]], own - own[0]) for own in parts])
+
+
+def dealt(costs: np.ndarray, borders: Sequence[int] | np.ndarray) -> np.ndarray:
     """An order of the rows that levels the groups: the dearest first, each to the least loaded group that has room.
 
     Single rows so come out sorted, and those that run side by side are alike.

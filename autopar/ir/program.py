@@ -8,7 +8,7 @@ Before forward, the caller enters:
 
 * under each placeholder's ``node.name``, except tangents, its local tensor: a parameter's master shard in its storage
   layout and on its storage device; buffers and constants whole; inputs whole, or with a local batch their rows
-  split over all axes in mesh order;
+  or ragged entries split over all axes in mesh order;
 * ``SEED``: an integer that is equal on all ranks, if ``Program.is_random``;
 * ``Program.sizes(values)``, and the ``inputs`` of each ``Packing``, split as the rows are.
 

@@ -50,8 +50,6 @@ class InputHint(NamedTuple):
     is_ragged: bool = False
     """A row may have any number of its entries, as of pictures."""
     is_zero_if_absent: bool = False
-    hides_padding: bool = False
-    """It is a mask that the library honours where it sets pictures into the text, which no graph shows."""
     numbers_documents: bool = False
     """It counts the positions of each document in a row."""
     counts_from_end: bool = False
@@ -87,6 +85,8 @@ class Request:
     """Every rank passes and gets whole tensors, whatever the ``batch`` option says."""
     rows: Mapping[int, int]
     dynamic: AbstractSet[tuple[int, int]]
+    ragged: Mapping[int, int] = field(default_factory=dict)
+    """Like ``rows``, for the inputs of which each rank passes its own number of entries."""
     storage: Storage = field(default_factory=dict)
     storage_mesh: MeshShape | None = None
     """The shape of the mesh that ``storage`` lies on."""

@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import autopar
 from autopar.frontends.compiler import trace_for
-from autopar.ir.packing import dealt, fullest
+from autopar.ir.packing import dealt, dealt_nearby, fullest
 from autopar.plan.options import Options
 from autopar.runtime.interface import Request
 from autopar.space.order import order_reader
@@ -85,6 +85,13 @@ def test_dealing_levels_the_groups():
         ratios.append([fullest(each, borders)[0] / costs.mean() for each in (costs, costs[order])])
     before, after = np.mean(ratios, 0)
     assert before > 1.5 and after < 1.1
+
+
+def test_a_rank_trades_rows_with_few_others():
+    costs, borders = np.random.default_rng(0).lognormal(6, 0.7, 4096).clip(8, 2048), np.arange(0, 4097, 4)
+    order = dealt_nearby(costs, borders, 1024)
+    assert sorted(order) == list(range(4096)) and (order // 256 == np.arange(4096) // 256).all()
+    assert fullest(costs[order], borders) < 1.25 * costs.mean() < 0.5 * fullest(costs, borders)
 
 
 class Pooled(nn.Module):

@@ -39,7 +39,6 @@ from autopar.plan import Plan
 from autopar.plan.options import Options
 from autopar.runtime.batch.join import Batch
 from autopar.runtime.batch.packing import spans_of
-from autopar.runtime.batch.rows import Rows
 from autopar.runtime.context import ModelContext, ModelPart
 from autopar.runtime.execute import chain
 from autopar.runtime.execute.compiled import CompiledCall
@@ -106,7 +105,7 @@ class Trials:
             given = [_filled(x.shape, x.dtype, comm.device) if x.is_meta else x for x in example.leaves]
             leaves = [masters.stored(x, comm, False) for x in (self._batch.inputs(given) if self._batch else given)]
             for index, (leaf, node) in enumerate(zip(leaves, trace.inputs, strict=True)):
-                if not (self._batch and index in request.rows):
+                if not (self._batch and index in {*request.rows, *request.ragged}):
                     comm.broadcast(leaf)
                 leaf.requires_grad_(node in joint.gradients)
         self._leaves = leaves
@@ -211,7 +210,7 @@ class Trials:
             even = np.zeros_like(self._spans)
             even[:, 1] = np.minimum(binding.widths, self._spans[:, 1].max(1))[:, None]
             binding = bound.packed(even)
-        rows = Rows(comm, self._batch.spec.counts, program.mesh) if self._batch else None
+        rows = self._batch.rows(program.mesh) if self._batch else None
 
         def call() -> None:
             running = CallState(binding, rows, 0, lambda same, *_: same)

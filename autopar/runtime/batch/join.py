@@ -14,6 +14,7 @@ from torch import Tensor
 
 from autopar.base.errors import AutoparError, RankMismatchError, TraceError
 from autopar.ir import tree
+from autopar.ir.layout.spec import MeshShape
 from autopar.job.comm import agreement
 from autopar.job.comm.communicator import Comm
 from autopar.job.comm.turns import TurnRequest
@@ -49,16 +50,17 @@ class Batch:
     shapes: Shapes
 
     def inputs(self, leaves: Sequence[Tensor]) -> list[Tensor]:
-        """This rank's rows, padded; and the ragged inputs of all ranks. A collective call."""
+        """This rank's, padded."""
         leaves = list(leaves)
         for index, fill in self.spec.padded.items():
             x, wanted = leaves[index], self._own_count(index, leaves[index].shape, self.shapes[index])
             if x.shape != wanted:
                 room = [amount for n, m in zip(x.shape[::-1], wanted[::-1], strict=True) for amount in (0, m - n)]
                 leaves[index] = torch.nn.functional.pad(x, room, value=fill) if x.numel() else x.new_full(wanted, fill)
-        for index, (dim, counts) in self.spec.ragged.items():
-            leaves[index] = Rows(self.comm, counts, self.comm.shape).joined(leaves[index], dim)
         return leaves
+
+    def rows(self, mesh: MeshShape, order: tuple[int, ...] = ()) -> Rows:
+        return Rows(self.comm, self.spec.counts, mesh, order, self.spec)
 
     def unpadded_shapes(self, leaves: Sequence[Tensor]) -> Shapes:
         """The shapes that the model would see if all ranks had this one's lengths."""
@@ -82,6 +84,8 @@ class Batcher:
         self._roles = InputRoles(part.module, part.context.compiler.input_hints(part.module), *given)
         self._verdicts: dict[Any, list[bool | None]] = {}
         self._guesses: dict[Any, tuple[BatchSpec, int, int]] = {}
+        self._forms: dict[int, tuple[Any, ...]] = {}
+        """The names, kinds and arguments that any rank has told the others, by their digest."""
 
     def meet(
         self,
@@ -128,15 +132,20 @@ class Batcher:
         guess: BatchSpec,
         unsure: Collection[int],
     ) -> tuple[Invocation[Any], Batch | RankMismatchError | None]:
-        """The slow end of ``meet``, in which every rank learns every other's names, shapes and checksums."""
+        """The slow end of ``meet``, in which every rank learns every other's shapes and checksums."""
         names, comm, is_exact = call.kind.names, self._comm, call.kind.key.options.keeps_rows_apart
         rows = {*guess.dims, *guess.ragged}
         sums = [
             _checksum(x, i in unsure or (is_exact and (i not in rows or len(x) == 1)))
             for i, x in enumerate(call.leaves)
         ]
-        inputs = RankInputs(tuple(map(tuple, call.shapes)), sums)
-        told = comm.gather_objects((names, call.kind.key.leaves, call.kind.description, inputs))
+        form = (names, call.kind.key.leaves, call.kind.description)
+        code = agreement.digest(form)
+        said = comm.gather_objects((code, None if code in self._forms else form, tuple(map(tuple, call.shapes)), sums))
+        self._forms.update((code, form) for code, form, *_ in said if form)
+        told = [(*self._forms[code], RankInputs(*inputs)) for code, _, *inputs in said]
+        if len(self._forms) > _MAX_GUESSES:
+            self._forms.clear()
         try:
             if len({tuple(theirs) for theirs, *_ in told}) > 1 and not optional:
                 arguments, optional = self._completed(call, told, guess.counts[0])

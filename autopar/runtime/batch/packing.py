@@ -24,7 +24,8 @@ def spans_of(packings: Sequence[Packing], leaves: Sequence[Tensor], batch: Batch
     own = np.stack([_own_spans(packing, leaves, batch) for packing in packings])
     if batch is None or batch.comm.size == 1:
         return own
-    return np.concatenate(agreement.gather(batch.comm, "counting real tokens", own), axis=2)
+    told = agreement.gather(batch.comm, "counting real tokens", own.T.astype(np.int32).tobytes())
+    return np.frombuffer(b"".join(told), np.int32).reshape(-1, 2, len(packings)).T.astype(np.int64)
 
 
 def is_blind(spans: Spans) -> bool:

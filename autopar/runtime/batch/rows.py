@@ -15,6 +15,7 @@ from torch import Tensor
 from autopar.base.compat import autograd
 from autopar.ir.layout.spec import MeshShape, ShardingSpec
 from autopar.job.comm.communicator import Comm
+from autopar.runtime.batch.spec import BatchSpec
 from autopar.state.parameters import gradients
 
 
@@ -40,6 +41,8 @@ class Rows:
     """The shape in which the program sees the ranks."""
     order: tuple[int, ...] = ()
     """The number of each of the program's rows among those that were passed, if the two orders differ."""
+    spec: BatchSpec | None = None
+    """Of the call's inputs."""
 
     @property
     def even(self) -> tuple[int, ...]:
@@ -50,6 +53,13 @@ class Rows:
 
     def to_given(self, x: Tensor, dim: int, outer: int = 1, inner: int = 1) -> Tensor:
         return self._move(x, self._ways[1], dim, outer, inner) if self._ways else x
+
+    def of_input(self, index: int) -> tuple[Rows, int] | None:
+        """How an input is split, and in which dimension. A ragged one is shared out evenly, apart from its rows."""
+        if self.spec and index in self.spec.ragged:
+            dim, counts = self.spec.ragged[index]
+            return Rows(self.comm, counts, self.mesh), dim
+        return (self, self.spec.dims[index]) if self.spec and index in self.spec.dims else None
 
     def join(self, x: Tensor, dim: int, outer: int = 1, inner: int = 1) -> Tensor:
         """Every rank's rows, on every rank."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from autopar.ir.layout.sizes import evaluate
-from autopar.ir.packing import RowCut, borders_of, dealt, fullest
+from autopar.ir.packing import RowCut, borders_of, dealt_nearby, fullest
 from autopar.runtime.batch.join import Batch
 from autopar.runtime.batch.packing import Spans
 from autopar.runtime.call import CallKind, Invocation
@@ -61,7 +61,7 @@ class Balancer:
         before, least = spent(costs), 0 if self._option else _LEAST_GAIN
         if before - 1 <= least:
             return ()
-        order = dealt(costs, borders)
+        order = dealt_nearby(costs, borders, self._comm.size)
         gain_s = (before - spent(costs[order]) - least) * compute_s * counts[0]
         if gain_s <= (0 if self._option else self._traffic_s(batch, binding)) or compiled.reads_order:
             return ()

@@ -61,6 +61,7 @@ def for_entry(
         kwargs,
         is_whole=key.options.is_whole,
         rows=dims,
+        ragged=entry.ragged,
         dynamic=frozenset(() if entry.is_static else entry.dynamic),
         reserved_bytes=context.state_bytes(others),
         host_bytes=context.host_bytes(others),

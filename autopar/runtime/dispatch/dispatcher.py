@@ -18,7 +18,6 @@ from autopar.ir import tree
 from autopar.job.comm import agreement
 from autopar.job.comm.turns import Need
 from autopar.runtime.batch.join import Batch, Batcher, NoProof
-from autopar.runtime.batch.rows import Rows
 from autopar.runtime.call import CallKey, CallOptions, Invocation, autocast_dtype
 from autopar.runtime.context import ModelPart
 from autopar.runtime.dispatch import compilation
@@ -268,7 +267,7 @@ class Dispatcher:
             leaves = batch.inputs(leaves)
             for index in (i for i, _ in batch.spec.varying if i in compiled.input_updates):
                 raise OptionError(f"Forward writes to {call.kind.names[index]}, which is padded or joined. Clone it.")
-        rows = Rows(context.comm, batch.spec.counts, compiled.program.mesh, selection.order) if batch else None
+        rows = batch.rows(compiled.program.mesh, selection.order) if batch else None
         state = CallState(binding, rows, selection.seed, compilation.sibling)
         outputs = state.forward(leaves)
         if compiled.differentiable:

@@ -155,6 +155,7 @@ class Selector:
             self._compare_data(call, batch)
         if found is None:
             entry.dynamic |= batch.spec.varying if batch else set()
+            entry.ragged = {index: dim for index, (dim, _) in batch.spec.ragged.items()} if batch else {}
             try:
                 sample = functools.partial(take_sample, call.leaves, dims, self._comm, batch)
                 with self._context.compiler.having(call.leaves, batch):

@@ -26,9 +26,9 @@ from autopar.state.tensors.dtensors import wrap_like
 def connect(call: CallState, leaves: Sequence[Tensor], outputs: list[Tensor], end: Tensor | None = None) -> None:
     """Replace the differentiable ``outputs`` by tensors whose backward runs the call's, and then ``end``'s."""
     compiled, tensors = call.compiled, call.tensors
-    dims = compiled.request.rows if call.rows else {}
+    split = {*compiled.request.rows, *compiled.request.ragged} if call.rows else ()
     inputs = [
-        (index, leaf.device, call.comm.size if index in dims and comes_from_local_batch(leaf) else 1)
+        (index, leaf.device, call.comm.size if index in split and comes_from_local_batch(leaf) else 1)
         for index, leaf in enumerate(leaves)
         if leaf.requires_grad
     ]

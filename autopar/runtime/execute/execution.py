@@ -321,8 +321,8 @@ class CallState:
     def input_gradient(self, index: int) -> Tensor | None:
         if self.status is not Status.RUNNING or index not in self._backward.compiled.input_gradients:
             return None
-        gradient, dims = self._state.pop(self._backward.compiled.input_gradients[index]), self.compiled.request.rows
-        return self.rows.to_given(gradient, dims[index]) if self.rows and index in dims else gradient
+        gradient = self._state.pop(self._backward.compiled.input_gradients[index])
+        return by[0].to_given(gradient, by[1]) if (by := self.rows and self.rows.of_input(index)) else gradient
 
     def _advance(self, groups: int) -> None:
         backward = self._backward

@@ -37,8 +37,8 @@ class Snapshot:
 
     def _enter(self, index: int, leaf: Tensor) -> Tensor:
         compiled, x = self._compiled, leaf.detach().to(self._device)
-        if self._rows and index in compiled.request.rows:
-            x = self._rows.to_even(x, compiled.request.rows[index])
+        if by := self._rows and self._rows.of_input(index):
+            x = by[0].to_even(x, by[1])
         if index in compiled.input_updates or (compiled.differentiable and self._may_change(index, leaf, x)):
             return x.clone(memory_format=torch.contiguous_format)
         return x.contiguous()
@@ -98,12 +98,11 @@ class Snapshot:
 
     def write_back(self, state: State, leaves: Sequence[Tensor]) -> None:
         """Give the model's tensors and the caller's what forward wrote to them."""
-        rows, dims = self._rows, self._compiled.request.rows
         for known, tensor in self._updated:
             masters.write_back(local_of(tensor), state.pop(known.update or ""))
         for index, key in self._compiled.input_updates.items():
-            update = state.pop(key)
-            masters.write_back(leaves[index], rows.to_given(update, dims[index]) if rows and index in dims else update)
+            update, by = state.pop(key), self._rows and self._rows.of_input(index)
+            masters.write_back(leaves[index], by[0].to_given(update, by[1]) if by else update)
 
     def watch(self) -> None:
         named = [

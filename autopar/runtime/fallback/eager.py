@@ -73,8 +73,8 @@ class Fallback:
         context, comm = self.context, self.context.comm
         self.lender.prepare()
         leaves, dims = batch.inputs(call.leaves) if batch else list(call.leaves), batch.spec.dims if batch else {}
-        rows = Rows(comm, batch.spec.counts if batch else (), comm.shape)
-        leaves = _on_device(context, _joined(rows, leaves, dims) if batch else leaves)
+        rows = batch.rows(comm.shape) if batch else Rows(comm, (), comm.shape)
+        leaves = _on_device(context, _joined(rows, leaves) if batch else leaves)
         tracker = RowTracker(sum(rows.given), {leaves[i]: dim for i, dim in dims.items()}, self._trials)
         watching = distributed.watching(_refuse_collective, with_questions=False)
         with one_random_stream(comm), watching if batch and comm.size > 1 else nullcontext():
@@ -191,14 +191,15 @@ class Fallback:
         meter.make_room()
 
 
-def _joined(rows: Rows, leaves: Sequence[Tensor], dims: dict[int, int]) -> list[Tensor]:
+def _joined(rows: Rows, leaves: Sequence[Tensor]) -> list[Tensor]:
     """All ranks' rows. A tensor that every rank passes twice stays one."""
     first: dict[Any, int] = {}
-    ties = [first.setdefault((id(x), dims.get(index)), index) for index, x in enumerate(leaves)]
+    splits = list(map(rows.of_input, range(len(leaves))))
+    ties = [first.setdefault((id(x), splits[i] and splits[i][1]), i) for i, x in enumerate(leaves)]
     view = {"step": "joining the inputs"}
     if len({row[1] for row in agreement.meet(rows.comm, agreement.digest(view), view, agreement.digest(ties))}) > 1:
         ties = list(range(len(leaves)))
-    joined = {i: rows.joined(leaves[i], dims[i]) if i in dims else leaves[i] for i in dict.fromkeys(ties)}
+    joined = {i: by[0].joined(leaves[i], by[1]) if (by := splits[i]) else leaves[i] for i in dict.fromkeys(ties)}
     return [joined[index] for index in ties]
 
 
