@@ -95,7 +95,9 @@ class Constraints:
         """Whether every reader must take a parameter in its layout in use."""
         self.allowed = [np.ones(len(leader.options), dtype=bool) for leader in space.groups.leaders]
         self._apply_pins()
-        masters_bytes = sum(elements(p.meta, {}) * stored_dtype(p).itemsize for p in space.nodes.gradients)
+        masters_bytes = sum(
+            elements(p.meta, {}) * stored_dtype(p).itemsize for p in space.nodes.gradients if p.is_parameter
+        )
         state_bytes = masters_bytes * (2 + options.optimizer_states) / math.prod(space.grid.mesh)
         self._is_crowded = device_type != "cpu" and (bool(options.offload) or state_bytes > room.budget / 2)
         """Otherwise little will be offloaded, and more ways to do so would only slow the search."""
