@@ -72,7 +72,8 @@ def assert_trains_alike(original, batches, shape=None, **options):
 def test_tiles_and_the_host_give_one_process_numbers():
     model = assert_trains_alike(adapted(model_of()), [batch(2, 67)] * 2)
     assert "add_tile" in code_of(model) and "in tiles, saves to the host" in str(model.plan)
-    assert_trains_alike(model_of(), [batch(3, 70)] * 2, strategy="tp")
+    bert = model_of("BertForMaskedLM", hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
+    assert_trains_alike(bert, [batch(3, 70)] * 2, strategy="tp")
     assert_trains_alike(model_of(), [batch(1, 132)] * 2, strategy=autopar.strategies.manual(cp=2, zero=3))
     assert_trains_alike(model_of(), [batch(4, 64)] * 2, stages=2, microbatches=2, schedule="zero-bubble")
     assert_trains_alike(model_of(), [batch(4, n, is_padded=True) for n in (90, 101, 83)])
