@@ -14,6 +14,7 @@ import torch
 
 from autopar.base.errors import OptionError, PlanError, did_you_mean
 from autopar.codegen.lower import stored_dtype
+from autopar.codegen.narrow import gathered_dtype
 from autopar.ir.graph import Joint, TensorMeta
 from autopar.ir.layout.spec import MeshShape, ShardingSpec
 from autopar.ir.residency import Residency
@@ -154,11 +155,13 @@ class Constraints:
         is_released = None if self._released is None else parameter in self._released
         is_trained = parameter in self._space.nodes.gradients
         facts = (parameter.meta, stored_dtype(parameter), self._space.in_use[parameter], is_trained)
-        return self._policies(*facts, self._storage.get(parameter.name), is_released, is_read_in_backward)
+        is_narrowed = gathered_dtype(parameter) != parameter.meta.dtype
+        return self._policies(*facts, self._storage.get(parameter.name), is_released, is_read_in_backward, is_narrowed)
 
     def _find_policies(
         self, meta: TensorMeta, stored: torch.dtype, port: Port, is_trained: bool,
         settled: tuple[ShardingSpec, bool | Residency] | None, is_released: bool | None, is_read_in_backward: bool,
+        is_narrowed: bool,
     ) -> tuple[Policy, ...]:  # fmt: skip
         space = self._space
         if settled:
@@ -178,7 +181,11 @@ class Constraints:
                 residencies = [settled[1]]
             elif offload and is_trained and len(storage.split_axes) == finest:
                 residencies += self._streamed_or_kept(elements(meta, {}) * stored.itemsize)
-            elif not (offload or is_released) and storage.is_replicated and self._may_keep_cast(stored, meta.dtype):
+            elif (
+                not (offload or is_released or is_narrowed)
+                and storage.is_replicated
+                and self._may_keep_cast(stored, meta.dtype)
+            ):
                 residencies.append(Residency(keeps_copy=True))
             for residency, defer in product(residencies, self._defers(storage, offload)):
                 is_at_hand = not is_copied or (residency.keeps_copy and storage.is_replicated)
@@ -197,8 +204,8 @@ class Constraints:
         return [way for way in ways if way.streams or is_summed]
 
     def _may_keep_cast(self, stored: torch.dtype, used: torch.dtype) -> bool:
-        """Stages and float8 read the masters themselves. On a CPU the cast is nothing beside the products."""
-        is_read = self._space.grid.is_staged or self._options.float8
+        """Stages read the masters, as float8 gathers do. On a CPU the cast is nothing beside the products."""
+        is_read = self._space.grid.is_staged
         is_cast = stored is torch.float32 and used in (torch.bfloat16, torch.float16)
         return is_cast and not (is_read or self._room.is_shared or self._room.device_type == "cpu")
 
