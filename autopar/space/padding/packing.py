@@ -23,9 +23,10 @@ from autopar.ops.rules.letters import aten, parameters
 from autopar.passes.attention import settings_of
 from autopar.passes.editor import InsertionPoint, value
 from autopar.space.nodes import Op, Value, replace
+from autopar.space.padding.facts import PackableCall, Tokens
 from autopar.space.padding.marks import Marks
 from autopar.space.padding.regions import SHAPES, PaddedAxis
-from autopar.space.padding.tokens import PackableCall, TokenFlow, Tokens
+from autopar.space.padding.tokens import TokenFlow
 
 _SLOT_INPUTS = ("shift", "position", "groups")
 

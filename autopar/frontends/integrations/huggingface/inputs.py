@@ -19,7 +19,8 @@ _HINTS: InputHints = {
     **dict.fromkeys(("token_type_ids", "mm_token_type_ids"), InputHint(fill=0, is_zero_if_absent=True)),
     **dict.fromkeys(_MEDIA, InputHint(dim=0, is_ragged=True)),
     ("position_ids", 3): InputHint(fill=0, dim=1),
-    # In a mask of more dimensions, zero may mean that a position is seen.
+    # In a mask of four dimensions, zero may mean that a position is seen. Multiple choice has three.
+    ("attention_mask", 3): InputHint(fill=0),
     **{(name, 2): InputHint(fill=0, marks_tokens=True) for name in ("attention_mask", "decoder_attention_mask")},
     "logits_to_keep": InputHint(counts_from_end=True),
     "row_loss_weights": InputHint(dim=0),
