@@ -214,8 +214,8 @@ class Factors:
                 parts = self._strands_of(self._dims[x][dim] for x in op.operands if x.meta.ndim == ndim)
                 roles = dict.fromkeys(parts, Role.SEQUENCE) | roles
         for role, inputs in ((Role.RAGGED, self._nodes.joint.ragged), (Role.ROWS, self._nodes.joint.rows)):
-            dims = (self._dims[self._nodes.values[node]][dim] for node, dim in inputs.items())
-            roles.update(dict.fromkeys(self._strands_of(dims), role))
+            given = (self._dims[self._nodes.values[node]][dim] for node, dim in inputs.items())
+            roles.update(dict.fromkeys(self._strands_of(given), role))
         return roles
 
     def _find_useless(self) -> set[Any]:

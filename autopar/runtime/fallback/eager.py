@@ -195,7 +195,7 @@ def _joined(rows: Rows, leaves: Sequence[Tensor]) -> list[Tensor]:
     """All ranks' rows. A tensor that every rank passes twice stays one."""
     first: dict[Any, int] = {}
     splits = list(map(rows.of_input, range(len(leaves))))
-    ties = [first.setdefault((id(x), splits[i] and splits[i][1]), i) for i, x in enumerate(leaves)]
+    ties = [first.setdefault((id(leaves[i]), by and by[1]), i) for i, by in enumerate(splits)]
     view = {"step": "joining the inputs"}
     if len({row[1] for row in agreement.meet(rows.comm, agreement.digest(view), view, agreement.digest(ties))}) > 1:
         ties = list(range(len(leaves)))

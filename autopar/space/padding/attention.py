@@ -137,7 +137,7 @@ def follow_attention(facts: TokenFacts, op: Op) -> dict[Value, Any]:
     require(not (is_backward and query) or facts.dead(op.operands[0]) == ZERO)
     mask = settings.mask and facts.known(facts.nodes.values[settings.mask])
     if mask:
-        axes = [x and x.positions and x.positions._replace(dim=dim) for dim, x in ((2, query), (3, key))]
+        axes: Any = [x and x.positions and x.positions._replace(dim=dim) for dim, x in ((2, query), (3, key))]
         require(mask.rows in (None, PaddedAxis(0, 1, facts.rows)) and set(mask.known.axes) <= set(axes))
         if key:
             require(axes[1] in mask.known.axes and mask.known.where(axes[1:]).hides)

@@ -64,7 +64,8 @@ class TokenFacts:
     def kept(self, length: Size) -> Kept:
         """What the rows of a sequence must keep, for what is known of the dead to hold."""
         marks = tuple(mark for node, mark in self.marks.found.items() if value(node).shape[1] == length)
-        picks, sight = (tuple(sorted(x for x in asked if x[1] in marks)) for asked in (self.picks, self.sight))
+        picks = tuple(sorted(each for each in self.picks if each[1] in marks))
+        sight = tuple(sorted(each for each in self.sight if each[1] in marks))
         return Kept(marks, length in self.kept_starts, picks, sight)
 
     def dead(self, each: Value) -> Range:

@@ -112,15 +112,17 @@ class Marks:
     def picked(self, call: Any) -> tuple[Pick, fx.Node] | None:
         """How a gather or its gradient finds one position in each row, and by which flags."""
         (whole, dim, index), shape = call.args[:3], value(call.args[0]).shape
-        while index.target in _CARRIERS or (found := match(_FROM_THE_FRONT, index, length=shape[1:2] and shape[1])):
+        if len(shape) < 2:
+            return None
+        while index.target in _CARRIERS or match(_FROM_THE_FRONT, index, length=shape[1]):
             if value(index).shape[:1] != shape[:1] or (index.target is CAST and value(index).dtype != torch.int64):
                 return None
-            index = index.args[0] if index.target in _CARRIERS else found["index"]
+            index = index.args[0 if index.target in _CARRIERS else 2]
         for kind, pattern in _PICKS.items():
             found = match(pattern, index) or {}
             given = [found[name] for name in ("flags", "places") if name in found]
             for flags, places in zip(given, given[::-1], strict=True):
-                if not isinstance(flags, fx.Node) or value(flags).shape != shape[:2] or len(shape) < 2:
+                if not isinstance(flags, fx.Node) or value(flags).shape != shape[:2]:
                     continue
                 if kind == "last":
                     is_flags = value(behind(flags, CAST)).dtype == torch.bool
