@@ -32,6 +32,8 @@ class Job(NamedTuple):
     is_quantized: bool = False
     card_gib: float = 72
     """The default budget on an H100."""
+    host_gib: float = 108
+    """That on a host of 128 GiB."""
 
 
 _LARGE = Case(LlamaForCausalLM, LLAMA_3_70B, 4, 2048)
@@ -90,8 +92,10 @@ def run(job: Job, setup: Setup, side: str, is_verbose: bool) -> str:
                 layer.to_empty(device="cpu", recurse=False)
     else:
         memory = int((job.memory_gib if side == "autopar" else job.card_gib) * GIB)
-        model = autopar.compile(model, mesh, batch, precision="bf16", memory=memory, outputs=["loss"])
-        print(*[model.plan] * is_verbose, end="\n" * is_verbose, flush=True)
+        options = dict(precision="bf16", memory=memory, host_memory=int(job.host_gib * GIB), outputs=["loss"])
+        model = autopar.compile(model, mesh, batch, **options)
+        if is_verbose:
+            print(model.plan, flush=True)
     fill(model, setup.device)
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-6, fused=True)
 
@@ -118,11 +122,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--layers", type=int, help="in place of the model's own number")
     parser.add_argument("--memory", type=float, help="the budget in GiB, in place of the job's")
     parser.add_argument("--card", type=float, default=Job._field_defaults["card_gib"], help="GiB of the whole card")
+    parser.add_argument("--host", type=float, default=Job._field_defaults["host_gib"], help="the host's budget in GiB")
     parser.add_argument("--steps", type=int, default=3, help="timed, after one that is not")
     parser.add_argument("--verbose", action="store_true", help="also print the plan, and a step's kernels")
     parser.add_argument("--toy", action="store_true", help=f"a width of {TOY['hidden_size']}, to try the script")
     args = parser.parse_args(argv)
-    job = JOBS[args.job]._replace(memory_gib=args.memory or JOBS[args.job].memory_gib, card_gib=args.card)
+    job = JOBS[args.job]._replace(
+        memory_gib=args.memory or JOBS[args.job].memory_gib, card_gib=args.card, host_gib=args.host
+    )
     if args.fsdp and job.is_quantized:
         parser.error("--fsdp needs a base in bf16.")
     for side in ("autopar", *["whole card"] * (job.case is _LONG), *["FSDP2 offload"] * args.fsdp):

@@ -210,27 +210,32 @@ def peak_rise(work):
 def measure_peaks(folder):
     import peft
 
-    def run(name):
+    def load(name, **options):
         with autopar.init_sharded():
-            model = transformers.AutoModelForCausalLM.from_pretrained(folder / name)
+            return transformers.AutoModelForCausalLM.from_pretrained(folder / name, **options)
+
+    def run(name):
+        model = load(name)
         model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False))
         args = tools.arguments(folder / "run")
         trainer = autopar.attach(transformers.Trainer(model, args), strategy="zero3", cluster="cpu:4")
         trainer.model.merge_and_unload().save_pretrained(folder / f"merged {name}")
 
     os.environ.update(tools.OFFLINE, MASTER_ADDR="127.0.0.1", MASTER_PORT="29500", OMP_NUM_THREADS="1")
-    run("small")
+    int8 = {"quantization_config": transformers.BitsAndBytesConfig(load_in_8bit=True), "device_map": "cpu"}
+    run("small"), load("small", **int8)
     suit_host_allocator(peak_bytes=1 << 30, budget_bytes=0)  # Free memory at once, as for weights of a real size.
-    return peak_rise(lambda: run("large"))[0]
+    return peak_rise(lambda: run("large"))[0], peak_rise(lambda: load("large", **int8))[0]
 
 
 @pytest.mark.skipif(not os.access("/proc/self/clear_refs", os.W_OK), reason="needs Linux's peak memory")
 def test_no_rank_holds_the_model_from_loading_to_the_merged_export(tmp_path):
-    pytest.importorskip("peft")
+    pytest.importorskip("peft"), pytest.importorskip("bitsandbytes")
     tools.llama().save_pretrained(tmp_path / "small")
     model = tools.llama(hidden_size=512, intermediate_size=1024, num_hidden_layers=8)
     model.save_pretrained(tmp_path / "large")
     size_bytes = sum(parameter.nbytes for parameter in model.parameters())
-    shares = [rise / size_bytes for rise in on_new_ranks(measure_peaks, 4, tmp_path)]
-    print(shares)
-    assert max(shares) < 0.55, shares
+    plain, quantized = (
+        max(rises) / size_bytes for rises in zip(*on_new_ranks(measure_peaks, 4, tmp_path), strict=True)
+    )
+    assert plain < 0.55 and quantized < 0.25  # The whole model in int8 is a quarter.
