@@ -45,6 +45,7 @@ def other_models(folder, is_thorough):
         def collate(rows):
             ids = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, rows)), batch_first=True)
             ids = torch.nn.functional.pad(ids, (0, 14 - ids.shape[1])) if "Question" in kind else ids
+            ids = torch.stack([ids, ids.roll(1, 0)], 1) if "Choice" in kind else ids
             targets = labels(ids) if "Question" in kind else {"labels": labels(ids)}
             return {"input_ids": ids, "attention_mask": (ids > 0).long(), **targets}
 
@@ -75,6 +76,7 @@ def other_models(folder, is_thorough):
         return
     assert train("BertForSequenceClassification", lambda ids: ids[:, 0] % 2, **still)
     assert train("BertForSequenceClassification", lambda ids: ids[:, 0] / 9, num_labels=1, **still)
+    train("BertForMultipleChoice", lambda ids: ids[:, 0, 0] % 2, **still)
     sizes = {f"{side}coder_{name}": 2 for side in ("en", "de") for name in ("layers", "attention_heads", "ffn_dim")}
     assert train("BartForConditionalGeneration", some_tokens, dropout=0.0, **sizes)
     assert train("LlamaForSequenceClassification", lambda ids: ids[:, 0] % 2)
