@@ -154,12 +154,12 @@ class _Tiler:
             parts, results = invoke(target, op, option, operands, call.role, first.block, salt)
             work += (replace(part, option=first.option, tile=option) for part in parts)
             for value in op.values():
-                result, tile, spec = call.results[value.index], results[value.index], option.outputs[value.index]
-                assert result is not None and tile is not None
-                tiles[result, spec] = tile
+                result, made, spec = call.results[value.index], results[value.index], option.outputs[value.index]
+                assert result is not None and made is not None
+                tiles[result, spec] = made
                 if result in needed:
                     place = writes if result in run.tiled else work
-                    place.append(self._collect(first, tile, result, self._cut(value, spec, index), index, so_far))
+                    place.append(self._collect(first, made, result, self._cut(value, spec, index), index, so_far))
         return [*cuts, *work, *writes]
 
     def _collect(

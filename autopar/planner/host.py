@@ -68,7 +68,7 @@ class HostBudget:
     def shortage(self, smallest: Memory, budget: int) -> InfeasibleError | None:
         """The error for a smallest plan that does not fit, unless more room on the host could not help."""
         missing = smallest.peak_bytes - budget
-        movable = self._is_open * sum(smallest.parts.get(part, 0) for part in _MOVABLE)
+        movable: float = self._is_open * sum(smallest.parts.get(part, 0) for part in _MOVABLE)
         movable += min(max(self._movable_bytes - smallest.host_activations, 0), smallest.parts.get("activations", 0))
         if smallest.host_bytes > self.size_bytes:
             need = f"What is offloaded needs {format_bytes(smallest.host_bytes)} (host_memory={smallest.host_bytes})"

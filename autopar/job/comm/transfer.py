@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -60,8 +60,8 @@ class Pending:
 
     def __init__(
         self,
-        results: Sequence[Tensor | None],
-        inputs: Sequence[Tensor] = (),
+        results: Sequence[Any],
+        inputs: Sequence[Any] = (),
         done: torch.cuda.Event | None = None,
         host_done: torch.cuda.Event | None = None,
     ) -> None:

@@ -18,7 +18,7 @@ def take_tile(whole: Tensor, cut: Cut, count: int, index: int) -> Tensor:
 def put_tile(tile: Tensor, so_far: Tensor | None, shape: Sequence[int], cut: Cut, count: int, index: int) -> Tensor:
     """The result has the tile's order of dimensions in memory, so a view of it stays one."""
     if so_far is None:
-        order = sorted(range(tile.ndim), key=lambda dim: dim if tile.is_contiguous() else -tile.stride(dim))
+        order = sorted(range(tile.ndim), key=lambda dim: dim if tile.is_contiguous() else -tile.stride()[dim])
         so_far = torch.empty_permuted(shape, order, dtype=tile.dtype, device=tile.device)
     place = piece(so_far, cut, count, index)
     place.copy_(tile.reshape(place.shape))
