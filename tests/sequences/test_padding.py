@@ -222,6 +222,11 @@ CASES = {
     "eager attention": (lambda: Reading(decoder(**EAGER)), ALL, right_padded),
     "eager attention that sees no key": (lambda: Reading(decoder(**EAGER)), NONE),
     "a capped window": (lambda: Reading(decoder("Gemma2", **EAGER, sliding_window=1)), NONE, right_padded),
+    "sinks": (
+        lambda: Reading(decoder("GptOss", sliding_window=3, num_local_experts=2, num_experts_per_tok=1)),
+        ALL,
+        lambda _: padded_batch([(0, 1), (0, 12), (0, 0), (0, 5)]),
+    ),
     "T5": (lambda: Reading(t5()), ALL, shorter_labels),
     "T5 with equal lengths": (lambda: Reading(t5()), ALL),
     "T5 written out": (lambda: Reading(t5(**EAGER)), ALL, shorter_labels),
