@@ -15,7 +15,7 @@ from bench.published.bills import Bill
 from bench.published.runs import Run
 from bench.published.systems import Prediction, System, family, nearest, peak_gib, predict, step_s
 
-SPREAD = System(0.12, 0.3, 0.8, 0.6, 0.9, 0.8, 0.25, 0.4, 1.0)
+SPREAD = System(0.08, 0.3, 0.8, 0.4, 0.4, 0.6, 0.8, 0.25, 0.4, 1.0)
 """How far each number's logarithm is expected to differ among families."""
 NOISE = 0.04
 """Errors well above this share count less and less, since some published runs went wrong."""

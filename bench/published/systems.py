@@ -23,11 +23,12 @@ class System(NamedTuple):
     products: float = 1.0
     attention: float = 1.0
     pointwise: float = 1.0
-    links: float = 1.0
-    """Exposed communication of activations."""
+    inside: float = 1.0
+    """Exposed communication of activations within hosts."""
+    between: float = 1.0
     parameters: float = 1.0
     """Exposed gathers and reductions."""
-    launch_us: float = 8.0
+    launch_us: float = 60.0
     """Its host's time for each of autopar's kernels."""
     state: float = 1.0
     activations: float = 1.0
@@ -56,7 +57,8 @@ def step_s(bill: Bill, compiled: bool, system: System) -> float:
         bill.products_s * system.products
         + bill.attention_s * system.attention
         + bill.pointwise_s * system.pointwise * share
-        + (bill.inside_s + bill.between_s) * system.links
+        + bill.inside_s * system.inside
+        + bill.between_s * system.between
         + bill.parameters_s * system.parameters
     )
     host_s = bill.launches * system.launch_us * 1e-6 * share

@@ -85,7 +85,7 @@ def test_scores_of_known_predictions():
 
 
 def test_fitting_finds_a_systems_numbers_and_holds_groups_out():
-    generator, true = np.random.default_rng(0), System(products=1.2, pointwise=3, links=2, activations=1.5)
+    generator, true = np.random.default_rng(0), System(products=1.2, pointwise=3, inside=2, activations=1.5)
     runs, bills = [], {}
     for number in range(60):
         stage = tuple(generator.uniform(0, 30, 3))
