@@ -5,9 +5,9 @@ Names load on first use, so that the command line answers without waiting for to
 
 import importlib
 import os
+import sys
 from typing import TYPE_CHECKING, Any
 
-from autopar import strategies as strategies
 from autopar.base.errors import AutoparError as AutoparError
 from autopar.base.errors import CheckpointError as CheckpointError
 from autopar.base.errors import InfeasibleError as InfeasibleError
@@ -15,6 +15,9 @@ from autopar.base.errors import OptionError as OptionError
 from autopar.base.errors import PlanError as PlanError
 from autopar.base.errors import RankMismatchError as RankMismatchError
 from autopar.base.errors import TraceError as TraceError
+from autopar.ir import strategies as strategies
+
+sys.modules[f"{__name__}.strategies"] = strategies  # As with os.path, it can be imported under this name.
 
 # Without this, kernels of several NCCL communicators may start in another order on each rank, and deadlock. NCCL reads
 # it once, at its first use, which under a trainer comes before any call of ours.

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -49,6 +50,19 @@ def test_private_torch_is_used_in_one_place():
 def test_only_the_command_line_and_its_trainer_need_transformers():
     users = {file for file in FILES for name in imports(file, at_top=True) if name.startswith("transformers")}
     assert users == {ROOT / "autopar/frontends/cli/huggingface.py", ROOT / "autopar/frontends/trainers/trainer.py"}
+
+
+def test_no_class_name_has_two_meanings():
+    trees = (ast.parse(file.read_text(encoding="utf-8")) for file in FILES)
+    names = Counter(n.name.lstrip("_") for tree in trees for n in ast.walk(tree) if isinstance(n, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_no_module_lies_outside_the_rooms_and_strategies_keeps_its_path():
+    from autopar.strategies import manual
+
+    assert manual is autopar.strategies.manual
+    assert {file.name for file in (ROOT / "autopar").glob("*.py")} == {"__init__.py", "__main__.py"}
 
 
 @pytest.mark.parametrize("name", autopar.__all__)

@@ -18,13 +18,13 @@ from typing import Literal
 
 import torch
 
-from autopar.codegen.code import Code, Instruction, Register, Segment, Shipment
+from autopar.codegen.code import Code, Instruction, Register, Resharding, Segment
 from autopar.codegen.lower import Target
 from autopar.codegen.overlap import travels_beside
 from autopar.codegen.verify import collectives
 from autopar.ir.program import gradient_key
 from autopar.job.comm.transfer import Transfer
-from autopar.ops.rules.algorithm import Given
+from autopar.ops.rules.algorithm import RuntimeArg
 from autopar.space.nodes import Slot
 from autopar.space.space import Bucketing
 
@@ -32,8 +32,8 @@ from autopar.space.space import Bucketing
 @dataclass
 class _Stretch:
     instructions: list[Instruction] = field(default_factory=list)
-    gathers: list[Shipment] = field(default_factory=list)
-    reductions: list[Shipment] = field(default_factory=list)
+    gathers: list[Resharding] = field(default_factory=list)
+    reductions: list[Resharding] = field(default_factory=list)
     traffic_bytes: int = 0
 
 
@@ -68,11 +68,13 @@ def _merge_idle(parts: list[Segment]) -> list[Segment]:
 def early_gathers(target: Target, forward: Segment) -> list[Instruction]:
     """Those that a stage starts with the call, so that its first micro-batch need not wait for them."""
     starts = (each for each in forward.instructions if each.role == "gather" and target.space.grid.is_staged)
-    return [each for each in starts if each.args[0] is Given.KEPT and all(register.key for register in each.inputs)]
+    return [
+        each for each in starts if each.args[0] is RuntimeArg.KEPT and all(register.key for register in each.inputs)
+    ]
 
 
 def _prepared(starts: list[Instruction]) -> list[Instruction]:
-    return [each for start in starts for each in (*(i for s in start.shipments for i in s.prepare), start)]
+    return [each for start in starts for each in (*(i for s in start.reshardings for i in s.prepare), start)]
 
 
 class _Placer:
@@ -102,10 +104,10 @@ class _Placer:
         return parts
 
     def _cut(self, segment: Segment) -> list[_Stretch]:
-        gathers = {shipment.result: shipment for shipment in segment.gathers}
+        gathers = {resharding.result: resharding for resharding in segment.gathers}
         reductions = defaultdict(list)
-        for shipment in segment.reductions:
-            reductions[shipment.source].append(shipment)
+        for resharding in segment.reductions:
+            reductions[resharding.source].append(resharding)
         stretches, block, limit = [_Stretch()], None, self._settings.bucket_bytes
         for instruction in segment.instructions:
             needed = [gathers.pop(register) for register in instruction.inputs if register in gathers]
@@ -123,71 +125,75 @@ class _Placer:
             stretch.reductions += made
             stretch.traffic_bytes += incoming + sum(map(self._size_bytes, made))
         stretches[-1].gathers += gathers.values()
-        stretches[-1].reductions += [shipment for left in reductions.values() for shipment in left]
+        stretches[-1].reductions += [resharding for left in reductions.values() for resharding in left]
         return stretches
 
-    def _size_bytes(self, shipment: Shipment) -> int:
+    def _size_bytes(self, resharding: Resharding) -> int:
         """The size on the first rank, so that every rank forms the same buckets."""
-        converter = self._target.space.converter(shipment.parameter.meta)
-        sizes = [converter.step_bytes(step) for step in shipment.steps] or [
-            converter.local_bytes(shipment.policy.storage)
+        converter = self._target.space.converter(resharding.parameter.meta)
+        sizes = [converter.step_bytes(step) for step in resharding.steps] or [
+            converter.local_bytes(resharding.policy.storage)
         ]
-        return max(sizes) * shipment.wire_dtype.itemsize // shipment.parameter.meta.dtype.itemsize
+        return max(sizes) * resharding.wire_dtype.itemsize // resharding.parameter.meta.dtype.itemsize
 
     def _transfers(
-        self, role: Literal["gather", "reduce"], shipments: Sequence[Shipment], stretch: _Stretch, is_in_the_way: bool
+        self,
+        role: Literal["gather", "reduce"],
+        reshardings: Sequence[Resharding],
+        stretch: _Stretch,
+        is_in_the_way: bool,
     ) -> list[Instruction]:
         """They are ``is_in_the_way`` if blocking collectives are launched while they run."""
-        buckets: list[list[Shipment]] = []
-        filling: dict[tuple, tuple[list[Shipment], int]] = {}
-        for shipment in shipments:
+        buckets: list[list[Resharding]] = []
+        filling: dict[tuple, tuple[list[Resharding], int]] = {}
+        for resharding in reshardings:
             key = (
-                tuple(step[:2] for step in shipment.steps),
-                (shipment.source.dtype, shipment.wire_dtype, shipment.result.dtype),
-                (shipment.policy.offload, shipment.policy.crosses_link(role)),
-                shipment.policy.defer if role == "reduce" else self._is_kept(shipment),
+                tuple(step[:2] for step in resharding.steps),
+                (resharding.source.dtype, resharding.wire_dtype, resharding.result.dtype),
+                (resharding.policy.offload, resharding.policy.crosses_link(role)),
+                resharding.policy.defer if role == "reduce" else self._is_kept(resharding),
             )
-            size_bytes = self._size_bytes(shipment) if shipment.steps else 0
-            limit = math.inf if is_in_the_way and not shipment.policy.offload else self._settings.bucket_bytes
+            size_bytes = self._size_bytes(resharding) if resharding.steps else 0
+            limit = math.inf if is_in_the_way and not resharding.policy.offload else self._settings.bucket_bytes
             if size_bytes > limit / 2:
-                buckets.append([shipment])
+                buckets.append([resharding])
                 continue
             bucket, filled = filling.get(key, ([], 0))
             if not bucket or filled + size_bytes > limit:
                 bucket, filled = [], 0
                 buckets.append(bucket)
-            bucket.append(shipment)
+            bucket.append(resharding)
             filling[key] = (bucket, filled + size_bytes)
         if is_in_the_way:
             buckets.sort(key=lambda bucket: sum(self._size_bytes(each) for each in bucket if each.steps))
         block = stretch.instructions[0].block if stretch.instructions else 0
         return [self._start(role, bucket, block) for bucket in buckets]
 
-    def _is_kept(self, shipment: Shipment) -> bool:
+    def _is_kept(self, resharding: Resharding) -> bool:
         """Whether the first micro-batch gathers it for all."""
-        return shipment.policy.keep and self._target.space.grid.microbatches > 1
+        return resharding.policy.keep and self._target.space.grid.microbatches > 1
 
-    def _start(self, role: Literal["gather", "reduce"], bucket: list[Shipment], block: int) -> Instruction:
+    def _start(self, role: Literal["gather", "reduce"], bucket: list[Resharding], block: int) -> Instruction:
         first = bucket[0]
         transfer = Transfer(
             role,
-            tuple(shipment.name for shipment in bucket),
-            tuple(shipment.moves for shipment in bucket),
+            tuple(resharding.name for resharding in bucket),
+            tuple(resharding.moves for resharding in bucket),
             first.wire_dtype,
             first.result.dtype,
             first.policy.offload,
             stays=first.policy.offload and not first.policy.crosses_link(role),
             deferrable=role == "reduce" and first.policy.defer,
         )
-        through = (Given.SUMS,) if role == "reduce" else (Given.KEPT,) if self._is_kept(first) else ()
-        args = (*through, Given.COMM, transfer, [Slot(i) for i in range(len(bucket))])
+        through = (RuntimeArg.SUMS,) if role == "reduce" else (RuntimeArg.KEPT,) if self._is_kept(first) else ()
+        args = (*through, RuntimeArg.COMM, transfer, [Slot(i) for i in range(len(bucket))])
         pending = Register((0,), torch.uint8)
-        return Instruction(role, "start", args, [s.source for s in bucket], [pending], block, shipments=bucket)
+        return Instruction(role, "start", args, [s.source for s in bucket], [pending], block, reshardings=bucket)
 
     def _wait(self, start: Instruction) -> Instruction:
-        results = [shipment.result for shipment in start.shipments]
+        results = [resharding.result for resharding in start.reshardings]
         pending = [register for register in start.outputs if register]
-        wait = Instruction("wait", "wait", (Slot(0),), pending, results, start.block, shipments=start.shipments)
+        wait = Instruction("wait", "wait", (Slot(0),), pending, results, start.block, reshardings=start.reshardings)
         wait.returns_sequence = True
         wait.holds = start.inputs if self._target.device.type != "cpu" else ()
         return wait
@@ -195,6 +201,6 @@ class _Placer:
     def _finish(self, starts: list[Instruction], part: Segment) -> None:
         for start in starts:
             part.instructions.append(self._wait(start))
-            for shipment in start.shipments:
-                part.exports[gradient_key(shipment.parameter.node.name)] = shipment.result
-                part.gradients.append(shipment.parameter.node.name)
+            for resharding in start.reshardings:
+                part.exports[gradient_key(resharding.parameter.node.name)] = resharding.result
+                part.gradients.append(resharding.parameter.node.name)

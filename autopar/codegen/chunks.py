@@ -105,7 +105,7 @@ class ChunkLowering(Lowering):
             term = self._weigh(self._read(read, spec), self._loop.share(read.base) is not Share.SUMMAND)
             total = term if total is None else self._apply(torch.ops.aten.add.Tensor, (Slot(0), Slot(1)), total, term)
         assert total is not None
-        self._ship_gradient(parameter, spec, total)
+        self._reshard_gradient(parameter, spec, total)
 
     def _value(self, value: Value, spec: ShardingSpec) -> Register:
         self._restore(value)
@@ -212,8 +212,8 @@ def split_weight_gradients(segment: Segment) -> tuple[Segment, Segment]:
         (later if is_later else first).instructions.append(instruction)
         postponed.update(instruction.outputs if is_later else ())
     read_first = {register for instruction in first.instructions for register in instruction.inputs} | needed
-    for shipment in segment.gathers:
-        (first if shipment.result in read_first else later).gathers.append(shipment)
-    for shipment in segment.reductions:
-        (later if shipment.source in postponed else first).reductions.append(shipment)
+    for resharding in segment.gathers:
+        (first if resharding.result in read_first else later).gathers.append(resharding)
+    for resharding in segment.reductions:
+        (later if resharding.source in postponed else first).reductions.append(resharding)
     return first, later

@@ -43,7 +43,7 @@ class Register:
 
 
 @dataclass(eq=False)
-class Shipment:
+class Resharding:
     """A parameter on its way from storage to use, or its gradient on the way back."""
 
     parameter: Value
@@ -82,7 +82,7 @@ class Instruction:
     function: Callable[..., Any] | str
     """A string names a method of the first argument."""
     args: tuple[Any, ...]
-    """With ``Slot(i)`` for ``inputs[i]``, members of ``Given``, and sympy expressions for sizes that vary."""
+    """With ``Slot(i)`` for ``inputs[i]``, members of ``RuntimeArg``, and sympy expressions for sizes that vary."""
     inputs: Sequence[Register]
     outputs: Sequence[Register | None]
     block: int
@@ -94,7 +94,7 @@ class Instruction:
     step: Step | None = None
     output: str | None = None
     """The output of the model that it delivers; of a store or a load, the block that it starts in."""
-    shipments: Sequence[Shipment] = ()
+    reshardings: Sequence[Resharding] = ()
     work: Work | None = None
     """Set on the parts that an algorithm adds to the operator's own call."""
     is_in_place: bool = False
@@ -117,8 +117,8 @@ class Segment:
     exports: dict[str, Register] = field(default_factory=dict)
     gradients: list[str] = field(default_factory=list)
     """The placeholders whose finished gradients are among the exports. Other reductions add to the call's totals."""
-    gathers: list[Shipment] = field(default_factory=list)
-    reductions: list[Shipment] = field(default_factory=list)
+    gathers: list[Resharding] = field(default_factory=list)
+    reductions: list[Resharding] = field(default_factory=list)
     """Both wait here until ``place_transfers`` makes instructions of them."""
 
 

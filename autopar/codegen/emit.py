@@ -17,7 +17,7 @@ from autopar.ir.layout.convert import LOCAL_KINDS
 from autopar.ir.site import Site
 from autopar.job.comm.transports.stalls import trace_to_modules
 from autopar.ops.kernels.attention import TENSORS
-from autopar.ops.rules.algorithm import Given
+from autopar.ops.rules.algorithm import RuntimeArg
 from autopar.space.nodes import Slot
 
 _LITERALS = (
@@ -59,13 +59,13 @@ def needs_host(instruction: Instruction) -> bool:
 
 
 def _site(instruction: Instruction) -> Site:
-    step, work, shipments = instruction.step, instruction.work, instruction.shipments
+    step, work, reshardings = instruction.step, instruction.work, instruction.reshardings
     if instruction.role == "wait":
         return Site("wait")
     if instruction.role in ("store", "load"):
         return Site("gather" if instruction.role == "load" else "reduce", 0, (str(instruction.output),))
-    if any(each.policy.offload or any(s.kind not in LOCAL_KINDS for s in each.steps) for each in shipments):
-        return Site("gather" if instruction.role == "gather" else "reduce", 0, tuple(each.name for each in shipments))
+    if any(each.policy.offload or any(s.kind not in LOCAL_KINDS for s in each.steps) for each in reshardings):
+        return Site("gather" if instruction.role == "gather" else "reduce", 0, tuple(each.name for each in reshardings))
     if (step and step.kind not in LOCAL_KINDS) or (work and work.traffic):
         return Site("blocking", 0, (instruction.output or (instruction.op and instruction.op.module) or "(model)",))
     return Site("compute", instruction.block)
@@ -80,7 +80,7 @@ class GraphWriter:
         self._fetch = fetch
         self._objects: dict[str, Any] = {}
 
-    def node(self, item: Register | Given | sympy.Basic) -> fx.Node:
+    def node(self, item: Register | RuntimeArg | sympy.Basic) -> fx.Node:
         if item not in self.nodes:
             self.nodes[item] = self._fetch(item)
         return self.nodes[item]
@@ -115,7 +115,7 @@ class GraphWriter:
             return items if isinstance(arg, list) else tuple(items)
         if isinstance(arg, sympy.Integer):
             return int(arg)
-        return self.node(arg) if isinstance(arg, (Given, sympy.Basic)) else self._object(arg)
+        return self.node(arg) if isinstance(arg, (RuntimeArg, sympy.Basic)) else self._object(arg)
 
     def _object(self, value: Any) -> fx.Node:
         name = f"{type(value).__name__.lower().strip('_')}_{len(self._objects)}"
@@ -145,11 +145,13 @@ class Emitter:
                 if item.key is None and self._last_segment[item] is segment:
                     return writer.graph.call_method("pop", (state, key))
             else:
-                key = f"#{item.value}" if isinstance(item, Given) else self._sizes.setdefault(item, f"#size {item}")
+                key = (
+                    f"#{item.value}" if isinstance(item, RuntimeArg) else self._sizes.setdefault(item, f"#size {item}")
+                )
             return writer.graph.call_function(operator.getitem, (state, key))
 
         writer = GraphWriter(fetch)
-        writer.nodes[Given.COMM] = writer.graph.placeholder("comm")
+        writer.nodes[RuntimeArg.COMM] = writer.graph.placeholder("comm")
         state = writer.graph.placeholder("state")
         for instruction in segment.instructions:
             writer.write(instruction)

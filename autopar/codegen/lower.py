@@ -2,7 +2,7 @@
 
 Conversions are emitted where a reader needs them, and reused within the segment. Backward starts from what forward
 saved, and gathers or recomputes the rest where it is first needed. Parameter gathers and gradient reductions come out
-as shipments, which ``place_transfers`` places.
+as reshardings, which ``place_transfers`` places.
 """
 
 from __future__ import annotations
@@ -13,13 +13,13 @@ from typing import Any
 
 import torch
 
-from autopar.codegen.code import Instruction, OperatorRun, Purpose, Register, Segment, Shipment
+from autopar.codegen.code import Instruction, OperatorRun, Purpose, Register, Resharding, Segment
 from autopar.ir.graph import TensorMeta
 from autopar.ir.layout.convert import Converter, Cut, Step, localize
 from autopar.ir.layout.spec import Coordinate, ShardingSpec
 from autopar.ir.pipeline import MICROBATCH
 from autopar.ops.kernels.random import seeded
-from autopar.ops.rules.algorithm import Expansion, Given, Made
+from autopar.ops.rules.algorithm import Expansion, PartResult, RuntimeArg
 from autopar.ops.rules.options import Option
 from autopar.ops.rules.rank import expand
 from autopar.space.nodes import Op, Read, Slot, Value, replace
@@ -73,12 +73,12 @@ def _own_operands(
     """A part's arguments, with slots that number only the tensors that it reads, and those tensors."""
     read: dict[Register, Slot] = {}
 
-    def slot(item: Slot | Made) -> Slot:
+    def slot(item: Slot | PartResult) -> Slot:
         register = inputs[item.index] if isinstance(item, Slot) else made[item.number]
         assert register is not None
         return read.setdefault(register, Slot(len(read)))
 
-    return replace(args, (Slot, Made), slot), list(read)
+    return replace(args, (Slot, PartResult), slot), list(read)
 
 
 def invoke(
@@ -93,7 +93,7 @@ def invoke(
             args, operands = _own_operands(args, inputs, made)
         if salt is not None and callable(function):
             loop = target.space.loop
-            seed = Given.SEED if loop.rows is None or op in loop.pieces else Given.SHARED_SEED
+            seed = RuntimeArg.SEED if loop.rows is None or op in loop.pieces else RuntimeArg.SHARED_SEED
             function, args = seeded, (seed, salt * len(expansion.parts) + number, target.device, function, *args)
         outputs = [Register(meta.shape, meta.dtype) if meta else None for meta in part.results]
         if op.operator.is_view:
@@ -196,7 +196,13 @@ class Lowering:
                 result.is_dense = False
                 if move.part.outer == 1 and math.prod(register.shape[: move.part.dim]) == 1:
                     result.view_of = register.owner
-            args = (Given.COMM, Slot(0), step.kind, step.axis, *(cut and tuple(cut) for cut in (move.join, move.part)))
+            args = (
+                RuntimeArg.COMM,
+                Slot(0),
+                step.kind,
+                step.axis,
+                *(cut and tuple(cut) for cut in (move.join, move.part)),
+            )
             instruction = Instruction("convert", "move", args, [register], [result], self._block, step=step)
             if isinstance(self._serving, str):
                 instruction.output = self._serving
@@ -267,17 +273,17 @@ class Lowering:
             return master
         result = self._target.register(parameter.meta, spec)
         result.is_dense = False  # Never written over: a slice of the master may be a view of it.
-        self._segment.gathers.append(self._ship(parameter, policy.storage, spec, result.dtype, master, result))
+        self._segment.gathers.append(self._reshard(parameter, policy.storage, spec, result.dtype, master, result))
         return result
 
-    def _ship_gradient(self, parameter: Value, spec: ShardingSpec, gradient: Register) -> None:
+    def _reshard_gradient(self, parameter: Value, spec: ShardingSpec, gradient: Register) -> None:
         storage = self._policy(parameter).storage
         result = self._target.register(parameter.meta, storage, stored_dtype(parameter))
         wire_dtype = self._target.wire_dtype(parameter) if spec.partial else result.dtype
-        shipment = self._ship(parameter, spec, storage, wire_dtype, gradient, result)
-        self._segment.reductions.append(shipment)
+        resharding = self._reshard(parameter, spec, storage, wire_dtype, gradient, result)
+        self._segment.reductions.append(resharding)
 
-    def _ship(
+    def _reshard(
         self,
         parameter: Value,
         before: ShardingSpec,
@@ -285,8 +291,8 @@ class Lowering:
         wire_dtype: torch.dtype,
         source: Register,
         result: Register,
-    ) -> Shipment:
+    ) -> Resharding:
         steps = self._space.converter(parameter.meta).path(before, after)
         shape, mesh = parameter.meta.shape, self._space.mesh
         moves = tuple(localize(step, shape, mesh, self._target.coordinate) for step in steps)
-        return Shipment(parameter, self._policy(parameter), steps, moves, wire_dtype, source, result)
+        return Resharding(parameter, self._policy(parameter), steps, moves, wire_dtype, source, result)

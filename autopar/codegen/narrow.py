@@ -13,12 +13,12 @@ from typing import Any
 
 import torch
 
-from autopar.codegen.code import Instruction, Register, Segment, Shipment
+from autopar.codegen.code import Instruction, Register, Resharding, Segment
 from autopar.codegen.lower import Target
 from autopar.ir.layout.convert import Converter, localize
 from autopar.ir.layout.spec import ShardingSpec, pieces
 from autopar.ops.kernels import float8
-from autopar.ops.rules.algorithm import Algorithm, Given, Traffic, Work
+from autopar.ops.rules.algorithm import Algorithm, RuntimeArg, Traffic, Work
 from autopar.space.nodes import Op, Slot, Value
 
 _TOGETHER: Algorithm[Any] = Algorithm("scales of all weights", lambda view, expansion: ())
@@ -29,18 +29,18 @@ _SCALES_APART = 4
 
 def narrow_gathers(target: Target, forward: Segment, backward: Segment) -> None:
     calls = {i.op for i in forward.instructions if i.op is not None and i.op.node.target is float8.scale}
-    shipments = [s for s in forward.gathers if calls and not s.policy.offload and _scale_op(s.parameter) in calls]
-    if not shipments:
+    reshardings = [s for s in forward.gathers if calls and not s.policy.offload and _scale_op(s.parameter) in calls]
+    if not reshardings:
         return
-    scales = _Scales(target, forward, shipments)
+    scales = _Scales(target, forward, reshardings)
     forward.gathers[0].prepare += scales.instructions
     for segment in (forward, backward):
-        own = [shipment for shipment in segment.gathers if shipment.parameter in scales.made]
-        _narrow(segment, {shipment.result for shipment in shipments + own})
-        for shipment in own:
-            shipment.prepare.append(scales.quantize(shipment))
-            (shipment.source,) = filter(None, shipment.prepare[-1].outputs)
-            shipment.wire_dtype = shipment.result.dtype = float8.E4M3
+        own = [resharding for resharding in segment.gathers if resharding.parameter in scales.made]
+        _narrow(segment, {resharding.result for resharding in reshardings + own})
+        for resharding in own:
+            resharding.prepare.append(scales.quantize(resharding))
+            (resharding.source,) = filter(None, resharding.prepare[-1].outputs)
+            resharding.wire_dtype = resharding.result.dtype = float8.E4M3
     _substitute(scales, forward, backward)
 
 
@@ -97,25 +97,25 @@ def _substitute(scales: _Scales, forward: Segment, backward: Segment) -> None:
 class _Scales:
     """The instructions that make the scales of all weights, as one vector that every rank has whole."""
 
-    def __init__(self, target: Target, forward: Segment, shipments: Sequence[Shipment]) -> None:
+    def __init__(self, target: Target, forward: Segment, reshardings: Sequence[Resharding]) -> None:
         self._target, self._block = target, forward.instructions[0].block
         self._calls = {i.op: i for i in forward.instructions if i.option is not None}
-        first = self._calls[_scale_op(shipments[0].parameter)]
+        first = self._calls[_scale_op(reshardings[0].parameter)]
         assert first.option is not None
         self._op, self._option = first.op, replace(first.option, algorithm=_TOGETHER)
         self._own: dict[Value, float8.Piece] = {}
         self.instructions: list[Instruction] = []
         wholes, total = [], 0
-        for shipment in shipments:
-            wholes.append(self._place(shipment, total))
+        for resharding in reshardings:
+            wholes.append(self._place(resharding, total))
             total += wholes[-1][2] + -wholes[-1][2] % _SCALES_APART
-        masters = [shipment.source for shipment in shipments]
+        masters = [resharding.source for resharding in reshardings]
         work = Work(moved_bytes=sum(master.size_bytes({}) for master in masters), kernels=len(masters))
         args = ([Slot(i) for i in range(len(masters))], list(self._own.values()), total)
         largest = self._add(float8.largest_of_shards, args, masters, Register((total,), masters[0].dtype), work)
-        for axis in sorted({axis for shipment in shipments for axis in shipment.policy.storage.split_axes}):
+        for axis in sorted({axis for resharding in reshardings for axis in resharding.policy.storage.split_axes}):
             work = Work(kernels=0, traffic=(Traffic("all_reduce", axis, largest.size_bytes({})),))
-            how = (Given.COMM, Slot(0), axis, "max")
+            how = (RuntimeArg.COMM, Slot(0), axis, "max")
             largest = self._add("combine", how, [largest], Register(largest.shape, largest.dtype), work)
         self._all = self._add(
             float8.scales_of_weights, (Slot(0),), [largest], Register((total,), torch.float32), Work()
@@ -126,23 +126,23 @@ class _Scales:
         cut = Instruction("compute", float8.cut_scales, (Slot(0), wholes), [self._all], views, self._block, work=Work())
         cut.returns_sequence = True
         self.instructions.append(cut)
-        self.made = {s.parameter: self._as_found(s.parameter, view) for s, view in zip(shipments, views, strict=True)}
+        self.made = {s.parameter: self._as_found(s.parameter, view) for s, view in zip(reshardings, views, strict=True)}
         """Each weight's scales, in the layout that the plan has for them."""
 
-    def quantize(self, shipment: Shipment) -> Instruction:
-        master = shipment.source
+    def quantize(self, resharding: Resharding) -> Instruction:
+        master = resharding.source
         shard = Register(master.shape, float8.E4M3)
         work = Work(moved_bytes=master.size_bytes({}) + shard.size_bytes({}))
-        args = (Slot(0), Slot(1), self._own[shipment.parameter])
+        args = (Slot(0), Slot(1), self._own[resharding.parameter])
         return self._instruction(float8.quantize_shard, args, [master, self._all], shard, work)
 
-    def _place(self, shipment: Shipment, start: int) -> float8.Piece:
-        parameter, dim = shipment.parameter, _scale_op(shipment.parameter).node.args[1]  # type: ignore[union-attr]
+    def _place(self, resharding: Resharding, start: int) -> float8.Piece:
+        parameter, dim = resharding.parameter, _scale_op(resharding.parameter).node.args[1]  # type: ignore[union-attr]
         size: Any = 1
         offset: Any = 0
         count: Any = 1
         if isinstance(dim, int):
-            cut = shipment.policy.storage.dims[dim], parameter.meta.shape[dim]
+            cut = resharding.policy.storage.dims[dim], parameter.meta.shape[dim]
             ((size, offset, count),) = pieces(*cut, self._target.space.mesh, self._target.coordinate)
         else:
             dim = None
@@ -156,7 +156,7 @@ class _Scales:
         whole = ShardingSpec.replicated(meta.ndim)
         for step in Converter(meta.shape, 1, mesh, (whole, spec)).path(whole, spec):
             move = localize(step, meta.shape, mesh, self._target.coordinate)
-            args = (Given.COMM, Slot(0), step.kind, step.axis, None, move.part and tuple(move.part))
+            args = (RuntimeArg.COMM, Slot(0), step.kind, step.axis, None, move.part and tuple(move.part))
             piece = self._target.register(meta, step.after)
             piece.view_of, piece.is_dense = self._all, False
             self.instructions.append(Instruction("convert", "move", args, [register], [piece], self._block, step=step))

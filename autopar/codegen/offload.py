@@ -13,7 +13,7 @@ import torch
 from autopar.codegen.code import Instruction, Purpose, Register, Segment
 from autopar.codegen.lower import Target
 from autopar.job.comm.activations import HostPages
-from autopar.ops.rules.algorithm import Given
+from autopar.ops.rules.algorithm import RuntimeArg
 from autopar.space.nodes import Slot
 
 
@@ -25,7 +25,7 @@ def offload_activations(
 
     def transfer(role: Purpose, source: Register, result: Register, first: int, last: int) -> list[Instruction]:
         """Its start in one block, and its wait in another. A load's result takes its memory from the start on."""
-        pending, args = result.view_of or Register((0,), torch.uint8), (pages, Given.COMM, Slot(0))
+        pending, args = result.view_of or Register((0,), torch.uint8), (pages, RuntimeArg.COMM, Slot(0))
         return [
             Instruction(role, role, args, [source], [pending], first, output=target.space.blocks[first].name),
             Instruction("wait", "wait", (Slot(0),), [pending], [result], last, returns_sequence=True, holds=[source]),

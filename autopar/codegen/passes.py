@@ -84,7 +84,7 @@ def generate(target: Target, decisions: Decisions, options: Options, stage: int)
     padded_keys = {node.name for node in joint.sources if depends(node.meta["value"], padded)}
     for chunk, each in ((0, code.once), *code.chunks.items()):
         emitter = Emitter(each, sizes, padded)
-        parameters = frozenset(s.parameter.node.name for i in each.instructions() for s in i.shipments)
+        parameters = frozenset(s.parameter.node.name for i in each.instructions() for s in i.reshardings)
         for segment in each.segments:
             segments.setdefault((segment.kind, chunk), []).append(graph := emitter.emit(segment))
             if options.cuda_graphs and has_graphs(device) and each is not code.once and not decisions.offloaded:

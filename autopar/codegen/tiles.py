@@ -64,7 +64,7 @@ class _Tiler:
         self._option = cache(lambda op, option: tiled_option(self._space.factors, op, option, self._space.mesh))
         self._reads = Counter(r for segment in segments for each in segment.instructions for r in each.inputs)
         for segment in segments:
-            self._reads.update([*segment.exports.values(), *(shipment.source for shipment in segment.reductions)])
+            self._reads.update([*segment.exports.values(), *(resharding.source for resharding in segment.reductions)])
 
     def runs(self, segment: Segment) -> Iterator[_Run]:
         run = _Run()

@@ -48,10 +48,10 @@ def traffic_digest(codes: Iterable[Code]) -> str:
 def collectives(instruction: Instruction) -> Iterator[str]:
     if (step := instruction.step) and step.kind not in LOCAL_KINDS:
         yield f"{step.kind}({step.axis}) {step.before} -> {step.after}"
-    if instruction.shipments and instruction.role != "wait":
-        first = instruction.shipments[0]
+    if instruction.reshardings and instruction.role != "wait":
+        first = instruction.reshardings[0]
         steps = "".join(f" {step.kind}({step.axis})" for step in first.steps)
-        yield f"{instruction.role} {' '.join(s.name for s in instruction.shipments)}:{steps} in {first.wire_dtype}"
+        yield f"{instruction.role} {' '.join(s.name for s in instruction.reshardings)}:{steps} in {first.wire_dtype}"
     for traffic in instruction.work.traffic if instruction.work else ():
         yield f"{traffic.kind}({traffic.axis}) x {traffic.repeats}"
 

@@ -49,8 +49,8 @@ def widen_gradients(segment: Segment, device: torch.device) -> None:
         needed_as_it_is.update(register.owner for register in instruction.inputs)
         if instruction.function in _PRODUCTS:
             makers.update(dict.fromkeys(filter(None, instruction.outputs), instruction))
-    for shipment in segment.reductions:
-        owner = shipment.source.owner
+    for resharding in segment.reductions:
+        owner = resharding.source.owner
         if owner in makers and owner not in needed_as_it_is and _can_widen(makers[owner].function, owner.dtype, device):
             maker = makers[owner]
             if maker.function is aten.mm.default:

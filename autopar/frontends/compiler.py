@@ -36,6 +36,7 @@ from autopar.ir.layout.sizes import Hints, evaluate
 from autopar.ir.packing import sight_of
 from autopar.ir.padding import PaddingProof
 from autopar.ir.program import Program
+from autopar.ir.strategies import Degrees
 from autopar.job.comm import agreement
 from autopar.job.comm.communicator import Comm
 from autopar.passes import optimize
@@ -53,7 +54,6 @@ from autopar.space.padding.packing import pack_tokens
 from autopar.space.sample import note_counts
 from autopar.state.parameters import masters
 from autopar.state.parameters.precision import graph_dtypes
-from autopar.strategies import Degrees
 
 _MOST_SAMPLED = 2**23
 _logger = logging.getLogger("autopar")

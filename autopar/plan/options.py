@@ -15,9 +15,9 @@ import torch
 from autopar.base.errors import OptionError, did_you_mean
 from autopar.base.units import parse_memory
 from autopar.ir.layout.spec import ShardingSpec
+from autopar.ir.strategies import MANUAL, SCHEDULES, Degrees, RandomStrategy, manual
 from autopar.job.hardware.cluster import Cluster
 from autopar.plan import Plan
-from autopar.strategies import MANUAL, SCHEDULES, Degrees, RandomStrategy, manual
 
 _FROM_PLAN = (
     *("batch", "batch_dims", "outputs", "precision", "reduce_dtype", "master_weights"),

@@ -14,6 +14,7 @@ from operator import mul
 from autopar.base.errors import OptionError
 from autopar.ir.layout.sizes import evaluate
 from autopar.ir.layout.spec import MeshShape
+from autopar.ir.strategies import SCHEDULES, Degrees
 from autopar.job.hardware.cluster import likely_shapes
 from autopar.plan import Plan
 from autopar.planner.cuts import held_cuts, weighted_blocks
@@ -24,7 +25,6 @@ from autopar.planner.task import Arrangement, Task
 from autopar.space.grid import Grid
 from autopar.space.loop import CouplingError, loop_of
 from autopar.space.structure import structure
-from autopar.strategies import SCHEDULES, Degrees
 
 
 class Arrangements:

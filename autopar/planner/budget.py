@@ -19,13 +19,13 @@ from functools import cached_property
 import autopar_solver
 import numpy as np
 
+from autopar.ir.strategies import RandomStrategy
 from autopar.planner.formulation import ON_DEVICE, US, Formulation
 from autopar.planner.host import HostBudget
 from autopar.planner.peaks import COPIES, add_memory_rows, row_name, simulated_rows, stage_rows
 from autopar.planner.pricing import MIB
 from autopar.planner.simulator import Memory, Simulator
 from autopar.space.space import Bucketing
-from autopar.strategies import RandomStrategy
 
 GAP = 1e-3
 GOOD_GAP = 5e-3

@@ -6,11 +6,11 @@ import math
 from collections.abc import Callable, Iterator
 
 from autopar.ir.graph import Joint
+from autopar.ir.strategies import Degrees
 from autopar.job.hardware.cluster import Cluster
 from autopar.plan.options import Options
 from autopar.planner.demands import Demands, demands
 from autopar.planner.estimate import Estimator
-from autopar.strategies import Degrees
 
 MOST_MICROBATCHES = 512
 FEWEST_POSITIONS = 1024

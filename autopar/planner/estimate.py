@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from autopar.codegen.accumulate import products_add
+from autopar.ir.strategies import Degrees
 from autopar.job.hardware.cluster import Cluster
 from autopar.job.hardware.parts import Axis
 from autopar.ops.rules.experts import CAPACITY, IMBALANCE
@@ -19,7 +20,6 @@ from autopar.planner.demands import BlockDemands, Demands, Kernel, Weights
 from autopar.planner.state import state_bytes
 from autopar.space.costs import HOST_WAIT_S
 from autopar.space.grid import Grid
-from autopar.strategies import Degrees
 
 MEMORY_DOUBT = 0.08
 """A strategy that is estimated this much above the budget may still fit."""
@@ -59,9 +59,12 @@ class _ReplicaAxes(NamedTuple):
 @functools.cache
 def _sharers(dp: int, tp: int, cp: int, ep: int) -> _ReplicaAxes:
     grid = Grid.of_degrees(Degrees(dp=dp, tp=tp, cp=cp, ep=ep))
-    axes = [(duty, (grid.shape[n], math.prod(grid.shape[n + 1 :]))) for n, duty in enumerate(grid.duties)]
-    dense = tuple(axis for duty, axis in axes if duty.degree != "tp")
-    routed = tuple(axis for duty, axis in axes if duty.degree != "tp" and not duty.has_experts)
+    axes = [
+        (parallelism, (grid.shape[n], math.prod(grid.shape[n + 1 :])))
+        for n, parallelism in enumerate(grid.parallelisms)
+    ]
+    dense = tuple(axis for parallelism, axis in axes if parallelism.degree != "tp")
+    routed = tuple(axis for parallelism, axis in axes if parallelism.degree != "tp" and not parallelism.has_experts)
     return _ReplicaAxes(dp * tp * cp, dense, routed)
 
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from autopar.ir.strategies import Degrees
 from autopar.ops.rules.options import Split
 from autopar.space.factors import DATA, Role
-from autopar.space.grid import Duty, Grid
+from autopar.space.grid import Grid, Parallelism
 from autopar.space.groups import Member
-from autopar.strategies import Degrees
 
 ZERO = {"ddp": 0, "tp": 0, "zero1": 1, "zero2": 2, "zero3": 3, "hsdp": 3, "tp+zero3": 3}
 """The ZeRO stage of each named strategy."""
@@ -17,7 +17,7 @@ ZERO = {"ddp": 0, "tp": 0, "zero1": 1, "zero2": 2, "zero3": 3, "hsdp": 3, "tp+ze
 
 @dataclass(frozen=True)
 class ManualStrategy:
-    duties: tuple[Duty, ...]
+    parallelisms: tuple[Parallelism, ...]
     zero: int
     zero_axes: frozenset[int]
     sequence_parallel: bool | None
@@ -27,28 +27,34 @@ class ManualStrategy:
         """Equal for strategies that ask the same of this grid. For one backward a step, ZeRO-1 is a larger ZeRO-2."""
         zero = 2 if self.zero == 1 and repeats == 1 else self.zero
         axes = (axis for axis, ranks in enumerate(grid.ranks) if ranks > 1)
-        asked = tuple((self.duties[axis], zero * (axis in self.zero_axes)) for axis in axes)
-        return zero == 3, asked, any(duty.degree == "tp" for duty, _ in asked) and self.sequence_parallel
+        asked = tuple((self.parallelisms[axis], zero * (axis in self.zero_axes)) for axis in axes)
+        return zero == 3, asked, any(parallelism.degree == "tp" for parallelism, _ in asked) and self.sequence_parallel
 
     def preferences(self, leader: Member, axes: Sequence[int]) -> Iterator[list[bool]]:
         """Sets of an operator's options, the most important first. One that cannot be met is passed over."""
-        special = {axis for axis, duty in enumerate(self.duties) if duty.has_experts or duty.degree == "cp"}
-        partners = ([leader.menu.role(getattr(use, "partner", None)) for use in each.uses] for each in leader.options)
+        special = {
+            axis
+            for axis, parallelism in enumerate(self.parallelisms)
+            if parallelism.has_experts or parallelism.degree == "cp"
+        }
+        partners = (
+            [leader.option_set.role(getattr(use, "partner", None)) for use in each.uses] for each in leader.options
+        )
         pairs = [{axis for axis, role in enumerate(roles) if role not in (None, *DATA)} for roles in partners]
         yield [paired <= special for paired in pairs]
         for axis in axes:
             uses = [option.uses[axis] for option in leader.options]
-            roles = [leader.menu.role(use) for use in uses]
-            if self.duties[axis].has_experts:
-                yield [isinstance(use, Split) and leader.menu.role(use.partner) is Role.EXPERTS for use in uses]
+            roles = [leader.option_set.role(use) for use in uses]
+            if self.parallelisms[axis].has_experts:
+                yield [isinstance(use, Split) and leader.option_set.role(use.partner) is Role.EXPERTS for use in uses]
                 yield [role is Role.EXPERTS for role in roles]
-            for wanted, is_wanted in self._roles(leader, self.duties[axis]):
+            for wanted, is_wanted in self._roles(leader, self.parallelisms[axis]):
                 yield [(role in wanted) == is_wanted for role in roles]
 
-    def _roles(self, leader: Member, duty: Duty) -> Iterator[tuple[tuple[Role | None, ...], bool]]:
-        if duty.degree == "dp":
+    def _roles(self, leader: Member, parallelism: Parallelism) -> Iterator[tuple[tuple[Role | None, ...], bool]]:
+        if parallelism.degree == "dp":
             yield from ((DATA, True), ((None,), True))
-        elif duty.degree == "cp":
+        elif parallelism.degree == "cp":
             yield (Role.SEQUENCE, Role.WEIGHT), True
         else:
             yield DATA, False
@@ -57,17 +63,19 @@ class ManualStrategy:
             yield (Role.STREAM,), False
             if self.sequence_parallel is False:
                 yield (Role.SEQUENCE, Role.OTHER), False
-            elif self.sequence_parallel and Role.STREAM in leader.menu.roles.values():
+            elif self.sequence_parallel and Role.STREAM in leader.option_set.roles.values():
                 yield (Role.SEQUENCE,), True
 
 
 def manual_strategy(strategy: object, grid: Grid) -> ManualStrategy | None:
     axes, last = range(len(grid.shape)), len(grid.shape) - 1
-    if isinstance(strategy, Degrees) and grid.duties:
-        zero_axes = frozenset(axis for axis in axes if grid.duties[axis].degree != "tp")
-        return ManualStrategy(grid.duties, strategy.zero, zero_axes, strategy.sequence_parallel)
+    if isinstance(strategy, Degrees) and grid.parallelisms:
+        zero_axes = frozenset(axis for axis in axes if grid.parallelisms[axis].degree != "tp")
+        return ManualStrategy(grid.parallelisms, strategy.zero, zero_axes, strategy.sequence_parallel)
     if not isinstance(strategy, str) or strategy not in ZERO:
         return None
-    duties = tuple(Duty("tp" if axis == last and strategy.startswith("tp") else "dp") for axis in axes)
-    zero_axes = frozenset([last] if strategy == "hsdp" else (axis for axis in axes if duties[axis].degree == "dp"))
-    return ManualStrategy(duties, ZERO[strategy], zero_axes, None)
+    parallelisms = tuple(Parallelism("tp" if axis == last and strategy.startswith("tp") else "dp") for axis in axes)
+    zero_axes = frozenset(
+        [last] if strategy == "hsdp" else (axis for axis in axes if parallelisms[axis].degree == "dp")
+    )
+    return ManualStrategy(parallelisms, ZERO[strategy], zero_axes, None)

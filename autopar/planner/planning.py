@@ -23,6 +23,7 @@ from autopar.ir.layout.sizes import Hints
 from autopar.ir.layout.spec import Coordinate, MeshShape
 from autopar.ir.pipeline import MICROBATCH
 from autopar.ir.program import Program
+from autopar.ir.strategies import MANUAL, Degrees
 from autopar.job.hardware.cluster import Cluster
 from autopar.job.hardware.presets import PRESETS
 from autopar.plan import Plan
@@ -37,7 +38,6 @@ from autopar.planner.stored import check_applies, restore
 from autopar.planner.task import Task, decided, first_rank, pricing_of, storage_in
 from autopar.space.loop import CouplingError
 from autopar.space.space import Decisions
-from autopar.strategies import MANUAL, Degrees
 
 HOST_S_PER_OPERATOR = 1.5e-4
 """What a slow host takes for an operator of generated code, its share of the collectives included."""

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field, replace
 
 from autopar.base.errors import InfeasibleError, OptionError, PlanError
 from autopar.ir.layout.spec import MeshShape
+from autopar.ir.strategies import MANUAL, Degrees, RandomStrategy
 from autopar.plan import Plan
 from autopar.plan.options import Options
 from autopar.planner.arrangements import Arrangements
@@ -24,7 +25,6 @@ from autopar.planner.simulator import Memory
 from autopar.planner.task import Arrangement, Outcome, StageError, Task
 from autopar.space.grid import Grid
 from autopar.space.structure import structure
-from autopar.strategies import MANUAL, Degrees, RandomStrategy
 
 SOLVED_OPERATORS = 16_000
 """Shared out among the arrangements of a ranking that are solved, so that a small model gets more of them."""
@@ -169,7 +169,7 @@ class Search:
         for estimate_s, each in ranked:
             if failed >= self._most or len(solved) >= 2 * self._most or (self._task.is_late and self._times_s):
                 break
-            shape = (each.grid.shape, each.grid.duties)
+            shape = (each.grid.shape, each.grid.parallelisms)
             is_likely = len(solved) < self._most and not (is_varied and shapes[shape] > self._most // 3)
             if solved:
                 time_s, fastest_s, _ = min(solved, key=lambda entry: entry[0])
@@ -211,8 +211,12 @@ class Search:
         if (manual := manual_strategy(arrangement.degrees or self._options.strategy, grid)) is None:
             return arrangement
         # Degrees cut their stages otherwise than named strategies do.
-        plain = arrangement._replace(grid=replace(grid, duties=()), degrees=None)
-        return plain, grid.is_staged and grid.duties, manual.on(grid, grid.microbatches * self._options.accumulation)
+        plain = arrangement._replace(grid=replace(grid, parallelisms=()), degrees=None)
+        return (
+            plain,
+            grid.is_staged and grid.parallelisms,
+            manual.on(grid, grid.microbatches * self._options.accumulation),
+        )
 
     def _solve(self, arrangement: Arrangement) -> float:
         task, standings, grid = self._task, self._standings, arrangement.grid
@@ -258,10 +262,10 @@ def _shape(grid: Grid) -> MeshShape:
 
 
 def _freed(arrangement: Arrangement) -> Arrangement:
-    """Left to the solver. Several axes keep their duties, without which their space would be much larger."""
+    """Left to the solver. Several axes keep their parallelisms, without which their space would be much larger."""
     grid = arrangement.grid
-    duties = grid.duties if len(grid.shape) > 1 + grid.is_staged else ()
-    return arrangement._replace(grid=replace(grid, duties=duties), degrees=None)
+    parallelisms = grid.parallelisms if len(grid.shape) > 1 + grid.is_staged else ()
+    return arrangement._replace(grid=replace(grid, parallelisms=parallelisms), degrees=None)
 
 
 def _kind(arrangement: Arrangement) -> tuple[str, int | None]:

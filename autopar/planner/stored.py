@@ -12,13 +12,13 @@ from typing import Any
 from autopar.base.errors import AutoparError, PlanError
 from autopar.ir.graph import Joint
 from autopar.ir.layout.spec import MeshShape, ShardingSpec
+from autopar.ir.strategies import SCHEDULES
 from autopar.plan import Plan
 from autopar.plan.options import Options
 from autopar.planner.describe import settings_of
 from autopar.space.chunks import Chunks, Staging
-from autopar.space.grid import Duty, Grid
+from autopar.space.grid import Grid, Parallelism
 from autopar.space.space import Bucketing, Decisions, Policy, Space, storages
-from autopar.strategies import SCHEDULES
 
 _SOLVE_AGAIN = "Make a new plan with autopar.solve or `autopar plan`, or leave `plan` out."
 
@@ -31,7 +31,11 @@ def store(space: Space, decisions: Decisions, pins: Mapping[str, ShardingSpec]) 
         "pins": {name: str(spec) for name, spec in pins.items()},
         "bucket_bytes": decisions.bucketing.bucket_bytes,
         "prefetch": decisions.bucketing.prefetch,
-        **({"duties": [list(duty) for duty in space.grid.duties]} if space.grid.duties else {}),
+        **(
+            {"duties": [list(parallelism) for parallelism in space.grid.parallelisms]}
+            if space.grid.parallelisms
+            else {}
+        ),
         **({"fine": True} if space.grid.is_fine else {}),
         "starts": list(chunks.staging.starts),
         **({"order": chunks.staging.schedule} if space.runs_ahead else {}),
@@ -41,14 +45,18 @@ def store(space: Space, decisions: Decisions, pins: Mapping[str, ShardingSpec]) 
 def stored_grid(plan: Plan) -> Grid:
     shape = tuple(plan.layout_mesh)
     try:
-        duties = tuple(Duty(degree, bool(has_experts)) for degree, has_experts in plan.decisions.get("duties", ()))
-        is_sound = len(duties) in (0, len(shape)) and all(duty.degree in ("pp", "dp", "cp", "tp") for duty in duties)
+        parallelisms = tuple(
+            Parallelism(degree, bool(has_experts)) for degree, has_experts in plan.decisions.get("duties", ())
+        )
+        is_sound = len(parallelisms) in (0, len(shape)) and all(
+            parallelism.degree in ("pp", "dp", "cp", "tp") for parallelism in parallelisms
+        )
     except (TypeError, ValueError):
         is_sound = False
     is_sound &= math.prod(shape) == math.prod(plan.mesh) and (plan.stages == 1 or shape[:-1][:1] == (plan.stages,))
     if not is_sound:
         raise PlanError(f"The plan is damaged: its grid does not fit its mesh and stages. {_SOLVE_AGAIN}")
-    return Grid(shape, plan.stages > 1, plan.microbatches, duties, bool(plan.decisions.get("fine")))
+    return Grid(shape, plan.stages > 1, plan.microbatches, parallelisms, bool(plan.decisions.get("fine")))
 
 
 def stored_pins(plan: Plan) -> dict[str, ShardingSpec]:

@@ -15,6 +15,7 @@ from autopar.codegen.lower import Target
 from autopar.codegen.verify import verify
 from autopar.ir.graph import Joint
 from autopar.ir.layout.spec import Factor, MeshShape, ShardingSpec
+from autopar.ir.strategies import Degrees
 from autopar.job.hardware.cluster import Cluster
 from autopar.plan import Plan
 from autopar.plan.options import Options
@@ -28,7 +29,6 @@ from autopar.planner.stored import restore, store, stored_grid, stored_pins
 from autopar.space.chunks import Chunks, Staging
 from autopar.space.grid import Grid
 from autopar.space.space import Decisions, Facts, Space
-from autopar.strategies import Degrees
 
 KEPT_SPACES = 4
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
-from autopar.space.loop import Loop, is_weight
+from autopar.space.loop import MicrobatchLoop, is_weight
 from autopar.space.nodes import Nodes, Op, Read, Value
 
 
@@ -32,7 +32,9 @@ class Staging:
 class Chunks:
     """What is cheap to make from inputs or from weights alone is made in each chunk that reads it. The rest is sent."""
 
-    def __init__(self, nodes: Nodes, loop: Loop, staging: Staging, holders: Mapping[str, Sequence[int]]) -> None:
+    def __init__(
+        self, nodes: Nodes, loop: MicrobatchLoop, staging: Staging, holders: Mapping[str, Sequence[int]]
+    ) -> None:
         """``holders`` are stages that hold a parameter whether they need it or not."""
         self.staging, self.count, self._loop = staging, len(staging.starts), loop
         self.of: dict[Op, int] = {}

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from autopar.ir.layout.spec import MeshShape
-from autopar.strategies import Degrees
+from autopar.ir.strategies import Degrees
 
 
-class Duty(NamedTuple):
+class Parallelism(NamedTuple):
     """The degree of a manual strategy that an axis belongs to."""
 
     degree: Literal["pp", "dp", "cp", "tp"]
@@ -24,7 +24,7 @@ class Grid:
     is_staged: bool = False
     """Axis 0 is the stages of a pipeline."""
     microbatches: int = 1
-    duties: tuple[Duty, ...] = ()
+    parallelisms: tuple[Parallelism, ...] = ()
     """For each axis. Without them, any axis may do anything."""
     is_fine: bool = False
     """Each layer is a block, since there would be fewer blocks than stages."""
@@ -38,15 +38,19 @@ class Grid:
     @staticmethod
     def of_degrees(degrees: Degrees) -> Grid:
         """An axis for each degree, cut in two where the experts' ranks, the innermost, end within it."""
-        axes: list[tuple[int, Duty]] = []
+        axes: list[tuple[int, Parallelism]] = []
         left = degrees.ep
-        for size, duty in ((degrees.tp, Duty("tp")), (degrees.cp, Duty("cp")), (degrees.dp, Duty("dp"))):
+        for size, parallelism in (
+            (degrees.tp, Parallelism("tp")),
+            (degrees.cp, Parallelism("cp")),
+            (degrees.dp, Parallelism("dp")),
+        ):
             shared = math.gcd(size, left)
-            axes += [(shared, duty._replace(has_experts=True)), (size // shared, duty)]
+            axes += [(shared, parallelism._replace(has_experts=True)), (size // shared, parallelism)]
             left //= shared
-        axes = [axis for axis in reversed(axes) if axis[0] > 1] or [(1, Duty("dp"))]
-        shape, duties = zip(*[(degrees.pp, Duty("pp"))] * (degrees.pp > 1), *axes, strict=True)
-        return Grid(shape, degrees.pp > 1, degrees.microbatches, duties)
+        axes = [axis for axis in reversed(axes) if axis[0] > 1] or [(1, Parallelism("dp"))]
+        shape, parallelisms = zip(*[(degrees.pp, Parallelism("pp"))] * (degrees.pp > 1), *axes, strict=True)
+        return Grid(shape, degrees.pp > 1, degrees.microbatches, parallelisms)
 
     @property
     def stages(self) -> int:

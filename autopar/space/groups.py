@@ -19,7 +19,7 @@ from autopar.ops.rules.options import Operator, Option, Split, Use
 from autopar.space.blocks import Block
 from autopar.space.factors import Role
 from autopar.space.grid import Grid
-from autopar.space.loop import Loop
+from autopar.space.loop import MicrobatchLoop
 from autopar.space.nodes import Op, Read, Value
 from autopar.space.recompute import elements
 from autopar.space.structure import Structure
@@ -27,7 +27,7 @@ from autopar.space.uses import Uses, only_in_time
 
 
 @dataclass(eq=False)
-class Menu:
+class OptionSet:
     """The options of an operator, given the factors and partial sums that reach it."""
 
     operator: Operator
@@ -44,7 +44,7 @@ class Menu:
 class Member:
     op: Op
     """The first of the equal operators."""
-    menu: Menu
+    option_set: OptionSet
     group: int
     options: Sequence[Option]
     """For each option of the group."""
@@ -73,7 +73,7 @@ class Groups:
         structure: Structure,
         blocks: list[Block],
         grid: Grid,
-        loop: Loop,
+        loop: MicrobatchLoop,
         orders: Sequence[tuple[int, ...]],
     ) -> None:
         self.leaders: list[Member] = []
@@ -81,8 +81,8 @@ class Groups:
         self.member: dict[Op, Member] = {}
         self._nodes, self._factors, self._mesh, self._orders = structure.nodes, structure.factors, grid.axes, orders
         self._time_axis, self._loop, self._uses = grid.time_axis, loop, Uses(grid, loop)
-        self._menus: dict[tuple, Menu] = {}
-        self._view_menus: dict[Op, Menu] = {}
+        self._option_sets: dict[tuple, OptionSet] = {}
+        self._view_option_sets: dict[Op, OptionSet] = {}
         self._ports: dict[tuple, Port] = {}
         self._known_ports: dict[tuple, Port] = {}
         self._routes: dict[tuple, ReadPath] = {}
@@ -90,14 +90,16 @@ class Groups:
         tied: dict[tuple, Member] = {}
         seen: Counter[tuple] = Counter()
         for op in self._nodes.ops:
-            block, menu = blocks[op.block], self._menu(op, self._linear_groups(op))
+            block, option_set = blocks[op.block], self._option_set(op, self._linear_groups(op))
             twin = self._twin(op)
-            place = (op.backward, block.relative_module(op), menu, twin)
+            place = (op.backward, block.relative_module(op), option_set, twin)
             seen[op.block, place] += 1
             key = (block.family, place, seen[op.block, place])
             if key not in tied:
                 tied[key] = (
-                    self._copy_of(twin, op, menu) if twin else self._follower(op, menu) or self._leader(op, menu)
+                    self._copy_of(twin, op, option_set)
+                    if twin
+                    else self._follower(op, option_set) or self._leader(op, option_set)
                 )
                 self.members.append(tied[key])
             self.member[op] = tied[key]
@@ -148,30 +150,32 @@ class Groups:
         chain = self._chain(read)
         if (chain, spec) not in self._routes:
             steps, needed = [], spec
-            for menu in reversed(chain):
-                option = next(menu.by_result[s] for s in closure(needed, self._mesh) if s in menu.by_result)
+            for option_set in reversed(chain):
+                option = next(option_set.by_result[s] for s in closure(needed, self._mesh) if s in option_set.by_result)
                 steps.append((option, needed))
                 needed = option.inputs[0]
             self._routes[chain, spec] = ReadPath(needed, tuple(reversed(steps)))
         return self._routes[chain, spec]
 
-    def _chain(self, read: Read) -> tuple[Menu, ...]:
+    def _chain(self, read: Read) -> tuple[OptionSet, ...]:
         for view in read.views:
-            if view not in self._view_menus:
-                self._view_menus[view] = self._menu(view, tuple(range(len(view.operator.rule.linear))), True)
-        return tuple(self._view_menus[view] for view in read.views)
+            if view not in self._view_option_sets:
+                self._view_option_sets[view] = self._option_set(
+                    view, tuple(range(len(view.operator.rule.linear))), True
+                )
+        return tuple(self._view_option_sets[view] for view in read.views)
 
-    def _menu(self, op: Op, linear: tuple[int, ...], is_folded: bool = False) -> Menu:
+    def _option_set(self, op: Op, linear: tuple[int, ...], is_folded: bool = False) -> OptionSet:
         splits = self._factors.splits(op)
         key = (op.operator, id(splits), linear, self._time_axis is not None and is_folded, self._uses.key(op))
-        if key not in self._menus:
+        if key not in self._option_sets:
             roles = dict(reversed(splits))
             allows = partial(self._uses.allowed, op, roles, is_folded)
             options = op.operator.options(self._mesh, [split for split, _ in splits], linear, self._orders, allows)
-            menu = self._menus[key] = Menu(op.operator, roles, options)
+            option_set = self._option_sets[key] = OptionSet(op.operator, roles, options)
             if op.operator.rule.view:
-                menu.by_result = {option.outputs[0]: option for option in reversed(options)}
-        return self._menus[key]
+                option_set.by_result = {option.outputs[0]: option for option in reversed(options)}
+        return self._option_sets[key]
 
     def _linear_groups(self, op: Op) -> tuple[int, ...]:
         """Partial sums pass an operator only where that can save a reduction; elsewhere they would only add options."""
@@ -194,16 +198,16 @@ class Groups:
             and all(size == 1 or (k in group and (passes[k] or size < max(sizes))) for k, size in enumerate(sizes))
         )
 
-    def _leader(self, op: Op, menu: Menu) -> Member:
-        self.leaders.append(Member(op, menu, len(self.leaders), menu.options))
+    def _leader(self, op: Op, option_set: OptionSet) -> Member:
+        self.leaders.append(Member(op, option_set, len(self.leaders), option_set.options))
         return self.leaders[-1]
 
-    def _follower(self, op: Op, menu: Menu) -> Member | None:
+    def _follower(self, op: Op, option_set: OptionSet) -> Member | None:
         is_view = op.operator.rule.view == "same"
-        passes_partial = any(isinstance(use, int) for option in menu.options for use in option.uses)
+        passes_partial = any(isinstance(use, int) for option in option_set.options for use in option.uses)
         if op.is_heavy or (passes_partial and not is_view) or op in self._loop.once:
             return None
-        letters = {split.letter for split in menu.roles}
+        letters = {split.letter for split in option_set.roles}
         hints = self._nodes.joint.hints
         for read in op.reads:
             base = read.base
@@ -219,22 +223,22 @@ class Groups:
             if port.group is None or (port.may_be_partial and not is_view):
                 continue
             if elements(base.meta, hints) == elements(read.value.meta, hints) and (
-                found := self._match(read, port, menu)
+                found := self._match(read, port, option_set)
             ):
-                return Member(op, menu, port.group, found)
+                return Member(op, option_set, port.group, found)
         return None
 
-    def _match(self, read: Read, port: Port, menu: Menu) -> list[Option] | None:
+    def _match(self, read: Read, port: Port, option_set: OptionSet) -> list[Option] | None:
         """For each layout of the operand, the option that gathers least; ``None`` if that would lose a useful split."""
         by_operand: dict[ShardingSpec, Option] = {}
-        for option in sorted(menu.options, key=lambda option: sum(use is not None for use in option.uses)):
+        for option in sorted(option_set.options, key=lambda option: sum(use is not None for use in option.uses)):
             by_operand.setdefault(self.route(read, option.inputs[read.position]).base, option)
         found = [next(by_operand[s] for s in closure(spec, self._mesh) if s in by_operand) for spec in port.specs]
         reached = {use for option in found for use in option.uses}
-        useful = {use for option in menu.options for use in option.uses if isinstance(use, Split)}
+        useful = {use for option in option_set.options for use in option.uses if isinstance(use, Split)}
         return (
             found
-            if all(menu.role(split) in (Role.WEIGHT, Role.STREAM, Role.ACROSS) for split in useful - reached)
+            if all(option_set.role(split) in (Role.WEIGHT, Role.STREAM, Role.ACROSS) for split in useful - reached)
             else None
         )
 
@@ -248,7 +252,7 @@ class Groups:
         first = self._first_draw.setdefault(op.node.meta["random"], op)
         return self.member.get(first)
 
-    def _copy_of(self, twin: Member, op: Op, menu: Menu) -> Member:
+    def _copy_of(self, twin: Member, op: Op, option_set: OptionSet) -> Member:
         """Twins split the same factors of the same letters."""
         named = {algorithm.name: algorithm for algorithm in op.operator.algorithms}
         options = [
@@ -256,4 +260,4 @@ class Groups:
             for option in twin.options
         ]
         assert all(options), f"{op.node.target} cannot be split as {twin.op.node.target} is"
-        return Member(op, Menu(op.operator, twin.menu.roles, menu.options), twin.group, options)  # type: ignore[arg-type]
+        return Member(op, OptionSet(op.operator, twin.option_set.roles, option_set.options), twin.group, options)  # type: ignore[arg-type]

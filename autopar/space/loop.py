@@ -45,7 +45,7 @@ class Share(Enum):
     ESTIMATE = "a statistic of the micro-batch, which stands in for it"
 
 
-class Loop:
+class MicrobatchLoop:
     """Which operators run for each micro-batch, how they split the rows, and what their results then are."""
 
     def __init__(self, structure: Structure, is_split: bool, estimates: bool) -> None:
@@ -311,11 +311,11 @@ def is_weight(value: Value) -> bool:
     return value.is_parameter or bool(value.weights and value.meta.ndim)
 
 
-def loop_of(structure: Structure, is_split: bool, estimates: bool) -> Loop:
+def loop_of(structure: Structure, is_split: bool, estimates: bool) -> MicrobatchLoop:
     """Raises ``CouplingError`` where micro-batches would change the result."""
     known, key = structure.nodes.joint.analyses, (structure, is_split, is_split and estimates)
     if key not in known:
-        known[key] = Loop(*key)
+        known[key] = MicrobatchLoop(*key)
     return known[key]
 
 

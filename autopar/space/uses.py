@@ -10,7 +10,7 @@ from autopar.ir.layout.spec import MeshShape, ShardingSpec
 from autopar.ops.rules.options import Piece, Split, Use
 from autopar.space.factors import DATA, Role
 from autopar.space.grid import Grid
-from autopar.space.loop import Loop
+from autopar.space.loop import MicrobatchLoop
 from autopar.space.nodes import Op
 
 _ROLES = {
@@ -22,7 +22,7 @@ _ROLES = {
 
 
 class Uses:
-    def __init__(self, grid: Grid, loop: Loop) -> None:
+    def __init__(self, grid: Grid, loop: MicrobatchLoop) -> None:
         self._grid, self._loop = grid, loop
 
     def key(self, op: Op) -> object:
@@ -42,9 +42,9 @@ class Uses:
             rows = (use for use in uses if isinstance(use, Split) and roles.get(use) is Role.ROWS)
             return [None, *(Piece(*split) for split in rows if split.size == loop.rows)]
         uses = [use for use in uses if _suits(op, roles, use)]
-        if not self._grid.duties:
+        if not self._grid.parallelisms:
             return uses
-        degree, has_experts = self._grid.duties[axis]
+        degree, has_experts = self._grid.parallelisms[axis]
         wanted = _ROLES[degree] | ({Role.EXPERTS} if has_experts else set())
         if degree == "cp" and (is_folded or "sequence" in op.operator.rule.meanings.values()):
             wanted = wanted | {Role.WEIGHT}  # Attention may trade the sequence for heads.

@@ -13,7 +13,7 @@ from autopar.job.comm.communicator import Comm
 from autopar.ops.kernels.experts import gates, rounds
 from autopar.ops.kernels.experts.operators import experts, experts_backward
 from autopar.ops.rules import find_rule
-from autopar.ops.rules.algorithm import Given, Made
+from autopar.ops.rules.algorithm import PartResult, RuntimeArg
 from autopar.ops.rules.options import Operator
 from autopar.ops.rules.rank import expand
 from autopar.ops.rules.rule import Call
@@ -63,10 +63,10 @@ def _run(operator, option, comm, args, memo=None):
     expansion, made = expand(operator.view(option, comm.shape, comm.coordinate, template), comm.device), []
 
     def fetch(item):
-        return comm if item is Given.COMM else inputs[item.index] if isinstance(item, Slot) else made[item.number]
+        return comm if item is RuntimeArg.COMM else inputs[item.index] if isinstance(item, Slot) else made[item.number]
 
     for part in expansion.parts:
-        result = part.function(*replace(part.args, (Slot, Made, Given), fetch))
+        result = part.function(*replace(part.args, (Slot, PartResult, RuntimeArg), fetch))
         made += result if part.returns_sequence else [result]
     return [result and made[result.number] for result in expansion.results]
 

@@ -10,7 +10,7 @@ import autopar
 from autopar.codegen.inductor import Region
 from autopar.codegen.replay.recorder import CallRecorder
 from autopar.ops.kernels import library
-from autopar.runtime.batch import packing
+from autopar.runtime.batch import rounding
 from tests.gpu import pretend
 from tests.gpu.nccl import on_nccl_ranks
 from tests.gpu.test_replay import no_warnings
@@ -39,7 +39,7 @@ def train(name, tolerance, **options):
         os.environ["AUTOPAR_TRANSPORT"] = "torch"
         pretend.install()
     library._FEWEST_TRITON_ELEMENTS, mesh = 0, autopar.init_mesh()
-    packing._STEPS_TO_RECORD = 100
+    rounding._STEPS_TO_RECORD = 100
     plain = MODELS[name]().to(mesh.device_type)
     model = autopar.compile(copy.deepcopy(plain), mesh, strategy="zero3", cuda_graphs=True, **options)
     recordings, compilations = counted(CallRecorder, "record"), counted(Region, "_compile")

@@ -32,7 +32,7 @@ def listing(code):
         lines.append(f"backward {number}" if number else "forward")
         for instruction in segment.instructions:
             if instruction.role == "wait":
-                lines.append(f"  wait {' '.join(shipment.name for shipment in instruction.shipments)}")
+                lines.append(f"  wait {' '.join(resharding.name for resharding in instruction.reshardings)}")
             elif instruction.option and instruction.op and instruction.op.is_heavy and instruction.role != "exchange":
                 lines.append(f"  {instruction.role} {instruction.op.node.target} {instruction.option}")
             lines += (f"  {line}" for line in collectives(instruction))

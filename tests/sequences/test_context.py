@@ -14,7 +14,7 @@ from autopar.job.comm.communicator import Comm
 from autopar.ops.kernels.attention import attention, attention_backward
 from autopar.ops.kernels.attention.local import AttentionSettings
 from autopar.ops.rules import find_rule
-from autopar.ops.rules.algorithm import Given
+from autopar.ops.rules.algorithm import RuntimeArg
 from autopar.ops.rules.options import Operator
 from autopar.ops.rules.rank import expand
 from autopar.ops.rules.rule import Call
@@ -41,7 +41,7 @@ def check_algorithms(comm, target, *args, tolerance=1e-4):
         own = iter([ranks.piece(x.cpu(), x.shape, spec, comm.coordinate).to(x.device) for x, spec in pairs])
         local = tree_map_only(TensorMeta, lambda _, own=own: next(own), call.args)
         (part,) = expand(operator.view(option, comm.shape, comm.coordinate, local), comm.device).parts
-        actual = part.function(*(comm if item is Given.COMM else item for item in part.args))
+        actual = part.function(*(comm if item is RuntimeArg.COMM else item for item in part.args))
         for x, whole, spec in zip(actual, expected, option.outputs, strict=True):
             if whole is not None:
                 for axis in spec.partial:

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from autopar.base.errors import OptionError, did_you_mean
 from autopar.base.units import parse_amount, parse_count, parse_shape
-from autopar.strategies import MANUAL, SCHEDULES
+from autopar.ir.strategies import MANUAL, SCHEDULES
 
 _EXAMPLES = {
     "": """autopar demo

@@ -32,7 +32,7 @@ from autopar.job.comm.communicator import Comm
 from autopar.job.hardware import probes
 from autopar.job.hardware.calibrate import crowding_of
 from autopar.job.hardware.parts import Corrections
-from autopar.ops.rules.algorithm import Given
+from autopar.ops.rules.algorithm import RuntimeArg
 from autopar.plan import Plan
 from autopar.plan.options import Options
 from autopar.space.costs import kernel_kind
@@ -178,7 +178,7 @@ def _can_run(call: Instruction) -> bool:
     if call.work or needs_host(call) or (call.op and "random" in call.op.node.meta):
         return False
     are_plain = all(x.dtype.is_floating_point or x.dtype is torch.bool for x in call.inputs)
-    return are_plain and not any(isinstance(argument, Given) for argument in call.args)
+    return are_plain and not any(isinstance(argument, RuntimeArg) for argument in call.args)
 
 
 def _is_harmless(part: Instruction) -> bool:

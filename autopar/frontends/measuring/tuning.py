@@ -92,7 +92,7 @@ def fastest(comm: Comm, results: Plans, plans: dict[str, Plan]) -> Plan:
 @torch.no_grad()
 def make_room(comm: Comm, parameters: Iterable[Tensor], plans: Iterable[Plan]) -> None:
     """Masters that would not fit a GPU beside their copies wait on the host, as those of a large model do anyway."""
-    free = [p for p in parameters if isinstance(p, DTensor) and not masters.is_settled(p) and p.is_cuda]
+    free = [p for p in parameters if isinstance(p, DTensor) and not masters.has_fixed_storage(p) and p.is_cuda]
     held_bytes = sum(local_of(parameter).nbytes for parameter in free)
     if agreement.on_any_rank(comm, "tuning", any(plan.peak_memory + held_bytes > plan.budget for plan in plans)):
         for parameter in free:

@@ -21,7 +21,7 @@ KernelKind: TypeAlias = Literal["matmul", "attention", "convolution", "memory"]
 View = TypeVar("View")
 
 
-class Given(Enum):
+class RuntimeArg(Enum):
     """Arguments that the runtime supplies."""
 
     COMM = "comm"
@@ -61,7 +61,7 @@ class Work(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Made:
+class PartResult:
     """Stands for a tensor that an earlier part made. They are numbered in the order of their making."""
 
     number: int
@@ -71,7 +71,7 @@ class Part(NamedTuple):
     function: Callable[..., Any] | str
     """A string names a method of the first argument."""
     args: tuple[Any, ...]
-    """The call's own operands, ``Made`` tensors, ``Given.COMM``, sizes and constants, also within lists."""
+    """The call's own operands, ``PartResult`` tensors, ``RuntimeArg.COMM``, sizes and constants, also within lists."""
     kwargs: dict[str, Any]
     results: tuple[TensorMeta | None, ...]
     """At this rank's sizes. Each is dense, new memory."""
@@ -86,7 +86,7 @@ class Expansion:
     def __init__(self, own: Callable[[], Part], device: torch.device) -> None:
         self.device = device
         self.parts: list[Part] = []
-        self.results: Sequence[Made | None] = ()
+        self.results: Sequence[PartResult | None] = ()
         self._own, self._count = own, 0
 
     def add(
@@ -95,19 +95,19 @@ class Expansion:
         *args: Any,
         results: TensorMeta | Sequence[TensorMeta | None],
         work: Work,
-    ) -> list[Made | None]:
+    ) -> list[PartResult | None]:
         """Call ``function``, which returns one tensor or, for a sequence of ``results``, a sequence."""
         is_single = isinstance(results, TensorMeta)
         metas = (results,) if isinstance(results, TensorMeta) else tuple(results)
         return self._append(Part(function, args, {}, metas, not is_single, work))
 
-    def add_own_call(self) -> list[Made | None]:
+    def add_own_call(self) -> list[PartResult | None]:
         return self._append(self._own())
 
-    def _append(self, part: Part) -> list[Made | None]:
+    def _append(self, part: Part) -> list[PartResult | None]:
         self.parts.append(part)
         first, self._count = self._count, self._count + len(part.results)
-        return [meta and Made(number) for number, meta in enumerate(part.results, first)]
+        return [meta and PartResult(number) for number, meta in enumerate(part.results, first)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,7 +115,7 @@ class Algorithm(Generic[View]):
     """It reconciles the axes that split one of ``merges``, or both letters of ``pair`` at once."""
 
     name: str
-    expand: Callable[[View, Expansion], Sequence[Made | None]]
+    expand: Callable[[View, Expansion], Sequence[PartResult | None]]
     """Adds the parts, and returns the call's results. It runs on every rank, also one whose pieces are empty."""
     merges: Sequence[str] = ()
     """Letters that only this algorithm splits. A result without such a letter comes out complete, not partial."""

@@ -14,7 +14,7 @@ from autopar.ops.kernels.attention import TENSORS, attention, attention_backward
 from autopar.ops.kernels.attention.context import Sharing, shared_attention, shared_attention_backward
 from autopar.ops.kernels.attention.local import AttentionSettings
 from autopar.ops.kernels.library import wide
-from autopar.ops.rules.algorithm import Algorithm, Expansion, Given, Made, Traffic, Work
+from autopar.ops.rules.algorithm import Algorithm, Expansion, PartResult, RuntimeArg, Traffic, Work
 from autopar.ops.rules.letters import equation_of, present
 from autopar.ops.rules.rank import borders_of
 from autopar.ops.rules.rule import Call, Local, Rule, rule
@@ -78,7 +78,7 @@ def _attention(call: Call) -> Rule | None:
     )
 
 
-def _expand(is_ring: bool, local: Local, expansion: Expansion) -> list[Made | None]:
+def _expand(is_ring: bool, local: Local, expansion: Expansion) -> list[PartResult | None]:
     query, key, _, settings = _parts(local.call)
     is_balanced = settings.pattern.low is None and settings.pattern.high is not None
     borders = borders_of(local, "q", query.shape[2]), borders_of(local, "k", key.shape[2])
@@ -86,7 +86,7 @@ def _expand(is_ring: bool, local: Local, expansion: Expansion) -> list[Made | No
     sharing = Sharing(is_ring, is_balanced, local.axes("q"), *borders, unit)
     function = shared_attention if local.call.target is attention else shared_attention_backward
     work = _work(local.at((0,) * len(local.mesh)), sharing)
-    return expansion.add(function, Given.COMM, list(sharing), *local.args, results=local.results(), work=work)  # type: ignore[arg-type]
+    return expansion.add(function, RuntimeArg.COMM, list(sharing), *local.args, results=local.results(), work=work)  # type: ignore[arg-type]
 
 
 def _work(local: Local, sharing: Sharing) -> Work:

@@ -23,7 +23,7 @@ from autopar.ops.kernels.experts.gates import GATES
 from autopar.ops.kernels.experts.operators import experts, experts_backward
 from autopar.ops.kernels.experts.swiglu import Swiglu, as_swiglu
 from autopar.ops.kernels.float8 import E4M3
-from autopar.ops.rules.algorithm import Algorithm, Expansion, Given, Made, Traffic, Work
+from autopar.ops.rules.algorithm import Algorithm, Expansion, PartResult, RuntimeArg, Traffic, Work
 from autopar.ops.rules.letters import argument, equation_of, present
 from autopar.ops.rules.rule import Call, Local, Rule, rule
 
@@ -71,7 +71,7 @@ def _multiplied(call: Call) -> list[str]:
     return ["up", "down", *itertools.compress(("up", "down"), argument(call, "wanted") or ())]
 
 
-def _forward(local: Local, expansion: Expansion) -> Sequence[Made | None]:
+def _forward(local: Local, expansion: Expansion) -> Sequence[PartResult | None]:
     load = _ExpertLoad(local, expansion.device)
     common = (load.comm, load.layer, load.limits)
     counts = [Traffic("all_gather", axis, load.count_bytes) for axis in local.reconciled]
@@ -87,7 +87,7 @@ def _forward(local: Local, expansion: Expansion) -> Sequence[Made | None]:
     return [*expansion.add(rounds.combine, inbound, results=local.results()[:1], work=work), memo]
 
 
-def _backward(local: Local, expansion: Expansion) -> Sequence[Made | None]:
+def _backward(local: Local, expansion: Expansion) -> Sequence[PartResult | None]:
     load, results = _ExpertLoad(local, expansion.device), local.results()
     grad, memo, wanted = (argument(local.call, name, local) for name in ("grad", "memo", "wanted"))
     work = load.permuting(load.travel_bytes, *load.traffic())
@@ -125,7 +125,7 @@ class _ExpertLoad:
         self._local, self._gate = local, GATES[argument(call, "gate")]
         self.tokens = [argument(call, name, local) for name in ("x", "indices", "weights")]
         self.parameters = [argument(call, name, local) for name in _PARAMETERS]
-        self.comm = Given.COMM if local.reconciled else None
+        self.comm = RuntimeArg.COMM if local.reconciled else None
         self.is_split = local.is_split("e")
         self._axes = tuple(axis for axis in local.axes("e") if axis in local.reconciled)
         self._shape = tuple(local.mesh[axis] for axis in self._axes)

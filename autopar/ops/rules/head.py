@@ -7,7 +7,7 @@ from typing import Any
 from autopar.ir.layout.sizes import Size, product
 from autopar.ops.kernels import scores
 from autopar.ops.kernels.head import Head, head_loss, rescaled, rescaled_in_place, rows_at_once, split_head_loss
-from autopar.ops.rules.algorithm import Algorithm, Expansion, Given, Made, Traffic, Work
+from autopar.ops.rules.algorithm import Algorithm, Expansion, PartResult, RuntimeArg, Traffic, Work
 from autopar.ops.rules.letters import equation_of, present
 from autopar.ops.rules.rule import Call, Local, Rule, rule
 
@@ -17,7 +17,7 @@ def _labelled(call: Call, rows: Size) -> Size:
     return rows * call.count // call.args[0].shape[0] if call.count else rows
 
 
-def _expand(local: Local, expansion: Expansion) -> list[Made | None]:
+def _expand(local: Local, expansion: Expansion) -> list[PartResult | None]:
     head = Head(*local.call.args)
     (rows, width), classes, itemsize = local.operand_shape(0), local.operand_shape(1)[0], head.x.dtype.itemsize
     step, labelled = rows_at_once(width), _labelled(local.call, rows)
@@ -36,7 +36,7 @@ def _expand(local: Local, expansion: Expansion) -> list[Made | None]:
     )
     call: Any = (head_loss,)
     if local.reconciled:
-        call = split_head_loss, Given.COMM, local.reconciled, local.offset("v"), head.weight.shape[0]
+        call = split_head_loss, RuntimeArg.COMM, local.reconciled, local.offset("v"), head.weight.shape[0]
     return expansion.add(*call, *local.args, results=local.results(), work=work)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from autopar.ir.layout.sizes import product
 from autopar.ops.kernels.in_order import scatter_in_order, scatter_in_order_backward
-from autopar.ops.rules.algorithm import Algorithm, Expansion, Given, Made, Traffic, Work
+from autopar.ops.rules.algorithm import Algorithm, Expansion, PartResult, RuntimeArg, Traffic, Work
 from autopar.ops.rules.letters import aten, broadcast, leading, ops, result, unsplit
 from autopar.ops.rules.rank import borders_of
 from autopar.ops.rules.rule import Call, Local, Rule, rule
@@ -17,7 +17,7 @@ def _in_element_order(call: Call) -> Rule:
     return Rule(unsplit(call))
 
 
-def _expand(local: Local, expansion: Expansion) -> list[Made | None]:
+def _expand(local: Local, expansion: Expansion) -> list[PartResult | None]:
     call, is_forward = local.call, local.call.target is aten.masked_scatter.default
     source, own = (call.operands[2], local.operand_shape(2)) if is_forward else (result(call), local.result_shape())
     held = [product((border, *source.shape[1:])) for border in borders_of(local, "n", source.shape[0])]
@@ -31,7 +31,7 @@ def _expand(local: Local, expansion: Expansion) -> list[Made | None]:
         host_waits=1,
     )
     function, last = (scatter_in_order, local.args[2]) if is_forward else (scatter_in_order_backward, list(own))
-    given: Any = (Given.COMM, list(local.axes("n")), held, *local.args[:2], last)
+    given: Any = (RuntimeArg.COMM, list(local.axes("n")), held, *local.args[:2], last)
     return expansion.add(function, *given, results=local.results()[0], work=work)  # type: ignore[arg-type]
 
 

@@ -10,7 +10,7 @@ import torch
 from autopar.ir.graph import TensorMeta
 from autopar.ir.layout.sizes import Size, plain
 from autopar.ops.kernels.loops import BODIES, loop, loop_backward
-from autopar.ops.rules.algorithm import Expansion, Made, Work
+from autopar.ops.rules.algorithm import Expansion, PartResult, Work
 from autopar.ops.rules.rule import Call, Dims, Local, Rule, rule
 
 
@@ -27,7 +27,7 @@ def _loop(call: Call) -> Rule:
         sizes = {letter: sympy.sympify(size) for letter, size in body.letters(shapes, is_backward).items()}
         return plain(sympy.expand(sympy.sympify(amount).xreplace(sizes)))
 
-    def expand(local: Local, expansion: Expansion) -> list[Made | None]:
+    def expand(local: Local, expansion: Expansion) -> list[PartResult | None]:
         shapes = [local.operand_shape(index) for index in range(len(call.operands))]
         work = Work(
             flops=at(body.steps * routine.flops, shapes),

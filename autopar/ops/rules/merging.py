@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from autopar.ir.layout.sizes import product
-from autopar.ops.rules.algorithm import Algorithm, Expansion, Given, Made, Traffic, Work
+from autopar.ops.rules.algorithm import Algorithm, Expansion, PartResult, RuntimeArg, Traffic, Work
 from autopar.ops.rules.rule import Local
 
 MERGE = "merge"
 
 
 def merging(how: str, letters: Sequence[str]) -> Algorithm[Local]:
-    def expand(local: Local, expansion: Expansion) -> list[Made | None]:
+    def expand(local: Local, expansion: Expansion) -> list[PartResult | None]:
         results = expansion.add_own_call()
         for index, meta in enumerate(local.results()):
             if meta is None:
@@ -22,7 +22,7 @@ def merging(how: str, letters: Sequence[str]) -> Algorithm[Local]:
                     kernels=0, traffic=(Traffic("all_reduce", axis, product((*meta.shape, meta.dtype.itemsize))),)
                 )
                 (results[index],) = expansion.add(
-                    "combine", Given.COMM, results[index], axis, how, results=meta, work=work
+                    "combine", RuntimeArg.COMM, results[index], axis, how, results=meta, work=work
                 )
         return results
 

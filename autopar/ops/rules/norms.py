@@ -7,7 +7,7 @@ from typing import Any
 from autopar.ir.graph import TensorMeta
 from autopar.ir.layout.sizes import divide, product
 from autopar.ops.kernels import norms
-from autopar.ops.rules.algorithm import Algorithm, Expansion, Given, Made, Traffic, Work
+from autopar.ops.rules.algorithm import Algorithm, Expansion, PartResult, RuntimeArg, Traffic, Work
 from autopar.ops.rules.letters import (
     argument,
     aten,
@@ -103,14 +103,14 @@ def _image(call: Call) -> list[str]:
     return ["n", "c", *(f"s{dim}" for dim in range(2, call.operands[0].ndim))]
 
 
-def _merge_moments(local: Local, expansion: Expansion) -> list[Made | None]:
+def _merge_moments(local: Local, expansion: Expansion) -> list[PartResult | None]:
     rows, channels, *space = local.operand_shape(0)
     meta: Any = local.call.results[0]
     size_bytes, traffic = product((3, channels, meta.dtype.itemsize)), []
     for axis in local.reconciled:
         size_bytes = product((size_bytes, local.mesh[axis]))
         traffic.append(Traffic("all_gather", axis, size_bytes))
-    arguments = (Given.COMM, *expansion.add_own_call()[:2], product((rows, *space)), list(local.reconciled))
+    arguments = (RuntimeArg.COMM, *expansion.add_own_call()[:2], product((rows, *space)), list(local.reconciled))
     work = Work(moved_bytes=size_bytes, kernels=13, traffic=tuple(traffic))
     return expansion.add(norms.merge_moments, *arguments, results=[TensorMeta((channels,), meta.dtype)] * 3, work=work)
 

@@ -14,7 +14,7 @@ from typing import Any
 from autopar.ir.graph import TensorMeta
 from autopar.ir.layout.sizes import Size, divide, product
 from autopar.ops.kernels.overlapped import PIECES, gather_and_multiply, multiply_and_scatter
-from autopar.ops.rules.algorithm import Algorithm, Expansion, Given, Made, Traffic, Work
+from autopar.ops.rules.algorithm import Algorithm, Expansion, PartResult, RuntimeArg, Traffic, Work
 from autopar.ops.rules.rank import RankView
 from autopar.ops.rules.rule import Call
 
@@ -39,7 +39,7 @@ def _has_few_runs(view: RankView) -> bool:
     return runs is not None and isinstance(runs[0], int) and runs[0] <= _MOST_RUNS
 
 
-def _expand(kernel: Callable[..., Any], view: RankView, expansion: Expansion) -> list[Made | None]:
+def _expand(kernel: Callable[..., Any], view: RankView, expansion: Expansion) -> list[PartResult | None]:
     runs, (axis,), is_gather = _runs(view), view.reconciled, kernel is gather_and_multiply
     assert runs is not None
     *bias, x, weight = view.args
@@ -59,7 +59,7 @@ def _expand(kernel: Callable[..., Any], view: RankView, expansion: Expansion) ->
         traffic=(traffic(), traffic(PIECES - 1, is_overlapped=True)),
     )
     result = TensorMeta(view.result_shape(), dtype)
-    return expansion.add(kernel, Given.COMM, axis, *runs, x, weight, *bias, results=result, work=work)
+    return expansion.add(kernel, RuntimeArg.COMM, axis, *runs, x, weight, *bias, results=result, work=work)
 
 
 def in_pieces(call: Call) -> list[Algorithm[Any]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from autopar.ir.graph import TensorMeta
 from autopar.ir.layout.sizes import product
 from autopar.ops.kernels import quantized
-from autopar.ops.rules.algorithm import Expansion, Made, Work
+from autopar.ops.rules.algorithm import Expansion, PartResult, Work
 from autopar.ops.rules.rule import Call, Local, Rule, rule
 
 
@@ -14,7 +14,7 @@ def _dequantize(call: Call) -> Rule:
     return Rule("n r _ -> n (r e)", sizes={"e": quantized.parse(call.args[1]).elements}, whole=["e"])
 
 
-def _expand(local: Local, expansion: Expansion) -> list[Made | None]:
+def _expand(local: Local, expansion: Expansion) -> list[PartResult | None]:
     """As two calls, so that the expanded weight has its price and its memory."""
     (x, weight, encoding, is_backward), dtype = local.args, local.call.operands[0].dtype
     (rows, records, record_bytes), given, made = local.operand_shape(1), local.operand_shape(0), local.result_shape()

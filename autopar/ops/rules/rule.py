@@ -18,7 +18,7 @@ from typing import Any, Literal, Protocol, TypeAlias
 from autopar.ir.graph import TensorMeta
 from autopar.ir.layout.sizes import Shape, Size
 from autopar.ir.layout.spec import Coordinate, MeshShape
-from autopar.ops.rules.algorithm import Algorithm, Expansion, KernelKind, Made
+from autopar.ops.rules.algorithm import Algorithm, Expansion, KernelKind, PartResult
 
 Dims: TypeAlias = tuple[tuple[str, ...], ...]
 """The letters of each dimension of one tensor, outermost first; none for ``_``."""
@@ -99,7 +99,7 @@ class Rule:
     """How ranks merge results that lack a split letter, where that is no sum. They do so at once."""
     algorithms: Sequence[Algorithm[Local]] = ()
     """Further ways to run the call, in which ranks communicate."""
-    expand: Callable[[Local, Expansion], Sequence[Made | None]] | None = None
+    expand: Callable[[Local, Expansion], Sequence[PartResult | None]] | None = None
     """The parts of a run without an algorithm, where shapes alone do not tell what the local call costs."""
     memo: int | None = None
     """A result that holds whatever the rank's parts note for backward, in the size that they state. It is never

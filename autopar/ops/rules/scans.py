@@ -18,7 +18,7 @@ from autopar.ops.kernels.scans import (
     linear_attention_backward,
 )
 from autopar.ops.kernels.scans.chunked import CHUNK, SPAN
-from autopar.ops.rules.algorithm import Algorithm, Expansion, Given, Made, Traffic, Work
+from autopar.ops.rules.algorithm import Algorithm, Expansion, PartResult, RuntimeArg, Traffic, Work
 from autopar.ops.rules.letters import argument, equation_of, operand_names
 from autopar.ops.rules.rank import borders_of
 from autopar.ops.rules.rule import Call, Local, Rule, rule
@@ -42,10 +42,10 @@ def _gathers(local: Local, size_bytes: Size, repeats: int = 1) -> tuple[Traffic,
 
 def _expand(
     function: Callable[..., Any], work: Callable[[Local], Work], local: Local, expansion: Expansion
-) -> list[Made | None]:
+) -> list[PartResult | None]:
     call, shared = local.call, ()
     if local.reconciled:
-        shared = (Given.COMM, list(local.axes("t")), borders_of(local, "t", call.operands[0].shape[1]))  # type: ignore[assignment]
+        shared = (RuntimeArg.COMM, list(local.axes("t")), borders_of(local, "t", call.operands[0].shape[1]))  # type: ignore[assignment]
     return expansion.add(function, *shared, *local.args, results=local.results(), work=work(local))
 
 

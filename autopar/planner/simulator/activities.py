@@ -10,7 +10,7 @@ import torch
 
 from autopar.codegen.accumulate import adding_products, products_add
 from autopar.codegen.buckets import early_gathers
-from autopar.codegen.code import CallCode, Instruction, Shipment
+from autopar.codegen.code import CallCode, Instruction, Resharding
 from autopar.codegen.lower import Target
 from autopar.codegen.wiring import carried_values
 from autopar.ir.graph import TensorMeta
@@ -108,7 +108,7 @@ class Activities:
         if instruction.role == "wait":
             handle = instruction.inputs[0]
             return () if handle in self._running_on else [Activity("wait", instruction.block, handle=handle)]
-        if instruction.shipments:
+        if instruction.reshardings:
             return self._transfer(instruction)
         if instruction.role in ("store", "load"):
             return [self._host_copy(instruction)]
@@ -163,50 +163,56 @@ class Activities:
         return Activity(lane, instruction.block, time_s, {link: time_s}, device_s, handle=handle)
 
     def _transfer(self, instruction: Instruction) -> Iterator[Activity]:
-        policy, is_gather = instruction.shipments[0].policy, instruction.role == "gather"
+        policy, is_gather = instruction.reshardings[0].policy, instruction.role == "gather"
         shared: Occasion = "first" if is_gather else "reducing"
         transfer = Activity("gather" if is_gather else "reduce", instruction.block, loads=defaultdict(float))
         # A later chunk's early gather slows only the warm-up, after which the stage waits anyway.
         is_idle = instruction in self._early and self._chunk >= self._stages and self._cluster.overlap > 0
         transfer.handle = instruction.outputs[0]
         transfer.occasion = shared if (policy.keep if is_gather else policy.defer) else "always"
-        transfer.last_s = sum(self._ship(shipment, transfer) for shipment in instruction.shipments) or None
+        transfer.last_s = sum(self._reshard(resharding, transfer) for resharding in instruction.reshardings) or None
         overlap, loads = self._cluster.overlap, transfer.loads
         free_s = loads.get("to_device", 0) + loads.get("to_host", 0) if overlap else 0  # It takes no kernel's time.
         transfer.device_s += 0 if is_idle else (transfer.time_s - free_s) * (1 - overlap)
         if transfer.occasion == "reducing" and self._stages > 1 and self.microbatches > 1:
             self._running_on.add(transfer.handle)
         if not is_gather and self._repeats["adding"]:
-            adding_s = sum(map(self._adding_s, instruction.shipments))
+            adding_s = sum(map(self._adding_s, instruction.reshardings))
             is_beside = overlap and self._is_added_on_host(policy)
             self.compute_s["backward"] += 0 if is_beside else adding_s * self._repeats["adding"]
             yield Activity("cores" if is_beside else "compute", instruction.block, adding_s, occasion="adding")
         yield transfer
 
-    def _ship(self, shipment: Shipment, transfer: Activity) -> float:
+    def _reshard(self, resharding: Resharding, transfer: Activity) -> float:
         """Add a tensor to its bucket's transfer, and return its seconds from the start of the last collective."""
         is_gather, loads, pricing = transfer.lane == "gather", transfer.loads, self._pricing
-        role, meta = "parameter gather" if is_gather else "gradient reduction", shipment.parameter.meta
-        wire, bucket_bytes = TensorMeta(meta.shape, shipment.wire_dtype), self._decisions.bucketing.bucket_bytes
+        role, meta = "parameter gather" if is_gather else "gradient reduction", resharding.parameter.meta
+        wire, bucket_bytes = TensorMeta(meta.shape, resharding.wire_dtype), self._decisions.bucketing.bucket_bytes
         last_s = 0.0
-        for step in shipment.steps:
-            names, size = (role, shipment.name, f"{step.before} -> {step.after}"), pricing.step_bytes(wire, step)
+        for step in resharding.steps:
+            names, size = (role, resharding.name, f"{step.before} -> {step.after}"), pricing.step_bytes(wire, step)
             time_s = self._collective(step.kind, step.axis, size, names, loads, transfer.occasion, bucket_bytes)
             transfer.time_s += time_s
             last_s = last_s if step.kind in LOCAL_KINDS else time_s
-        if shipment.policy.crosses_link(transfer.lane):
-            size = (shipment.source if is_gather else shipment.result).size_bytes({})
+        if resharding.policy.crosses_link(transfer.lane):
+            size = (resharding.source if is_gather else resharding.result).size_bytes({})
             link, time_s = "to_device" if is_gather else "to_host", size / self._cluster.host_bandwidth
-            self._count((link, 0, "offload", self._phase, shipment.name, str(shipment.policy.storage)), size, time_s)
+            self._count(
+                (link, 0, "offload", self._phase, resharding.name, str(resharding.policy.storage)), size, time_s
+            )
             loads[link] += time_s
             transfer.time_s += time_s
             last_s += time_s if last_s and not is_gather else 0
-        if shipment.policy.offload and self._phase == "forward" and self._cluster.overlap:
-            transfer.updated_s = self._queue_update(shipment.parameter)
-        before = shipment.steps[0].before if shipment.steps else shipment.policy.storage
-        after = shipment.steps[-1].after if shipment.steps else before
-        is_cast = is_gather and shipment.policy.residency.keeps_copy
-        dtypes = (shipment.wire_dtype if is_cast else shipment.source.dtype, shipment.wire_dtype, shipment.result.dtype)
+        if resharding.policy.offload and self._phase == "forward" and self._cluster.overlap:
+            transfer.updated_s = self._queue_update(resharding.parameter)
+        before = resharding.steps[0].before if resharding.steps else resharding.policy.storage
+        after = resharding.steps[-1].after if resharding.steps else before
+        is_cast = is_gather and resharding.policy.residency.keeps_copy
+        dtypes = (
+            resharding.wire_dtype if is_cast else resharding.source.dtype,
+            resharding.wire_dtype,
+            resharding.result.dtype,
+        )
         transfer.device_s += pricing.transfer(meta, before, after, dtypes, bucket_bytes).copies_s
         return last_s
 
@@ -222,13 +228,13 @@ class Activities:
     def _is_added_on_host(self, policy: Policy) -> bool:
         return policy.crosses_link("reduce") and not policy.defer
 
-    def _adding_s(self, shipment: Shipment) -> float:
+    def _adding_s(self, resharding: Resharding) -> float:
         """A gradient is added to the earlier ones before a reduction that is put off, and after any other."""
-        term = shipment.source if shipment.policy.defer else shipment.result
-        if shipment in self._added:  # Its product only reads the sum as well.
+        term = resharding.source if resharding.policy.defer else resharding.result
+        if resharding in self._added:  # Its product only reads the sum as well.
             return term.size_bytes({}) / self._cluster.memory_bandwidth
-        moved = term.size_bytes({}) * (1 + 2 * shipment.result.dtype.itemsize / term.dtype.itemsize)
-        if self._is_added_on_host(shipment.policy):
+        moved = term.size_bytes({}) * (1 + 2 * resharding.result.dtype.itemsize / term.dtype.itemsize)
+        if self._is_added_on_host(resharding.policy):
             return moved / self._cluster.host_update_bandwidth
         return self._cluster.kernel_time(0, moved, torch.float32, "memory")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from autopar.codegen.code import Code, Instruction, Register, Shipment
+from autopar.codegen.code import Code, Instruction, Register, Resharding
 from autopar.codegen.lower import Target
 from autopar.ir.graph import TensorMeta
 from autopar.ir.layout.convert import LOCAL_KINDS, needs_packing
@@ -72,8 +72,8 @@ class LiveTensors:
         needed, end = code.last_uses(), 0
         for segment in code.segments:
             for position, instruction in enumerate(segment.instructions, end):
-                for shipment in instruction.shipments if instruction.role == "wait" else ():
-                    needed.setdefault(shipment.result, position)
+                for resharding in instruction.reshardings if instruction.role == "wait" else ():
+                    needed.setdefault(resharding.result, position)
             end += len(segment.instructions)
             if segment.gradients and self._accumulates:
                 needed.update({register.owner: end - 1 for register in segment.exports.values()})
@@ -83,22 +83,22 @@ class LiveTensors:
         if instruction.role == "wait":
             return []
         made = [(r, "activations") for r in instruction.outputs if r is not None and r.view_of is None]
-        for index, shipment in enumerate(instruction.shipments):
-            source, result, policy = shipment.source, shipment.result, shipment.policy
-            if instruction.role == "gather" and policy.residency.keeps_copy and not shipment.steps:
+        for index, resharding in enumerate(instruction.reshardings):
+            source, result, policy = resharding.source, resharding.result, resharding.policy
+            if instruction.role == "gather" and policy.residency.keeps_copy and not resharding.steps:
                 continue
             if instruction.role == "gather":
                 is_kept = policy.keep and self._space.grid.microbatches > 1
                 self.kept_bytes += result.size_bytes({}) * is_kept
                 made += [(result, "gathered parameters")] * (not is_kept)
                 continue
-            is_in_place = all(step.kind == "all_reduce" for step in shipment.steps) and (
-                instruction.args[-2].owned[index] and source.dtype == shipment.wire_dtype == result.dtype
+            is_in_place = all(step.kind == "all_reduce" for step in resharding.steps) and (
+                instruction.args[-2].owned[index] and source.dtype == resharding.wire_dtype == result.dtype
             )
             leaves = policy.crosses_link("reduce")
             if (size := self._free(source.owner)) and (not is_in_place or leaves):
                 self._hold(source.owner, "gradients", size)
-            is_total = self._has_totals and policy.defer and not shipment.steps
+            is_total = self._has_totals and policy.defer and not resharding.steps
             made += [(result, "gradients")] * (not leaves and not is_total)
         for register, part in made:
             self._hold(register, part, register.size_bytes(self._hints))
@@ -128,31 +128,33 @@ class LiveTensors:
         if instruction.step is not None:
             is_packed = self._packs(instruction.step.axis) and instruction.step.kind not in (*LOCAL_KINDS, "all_reduce")
             return largest([*instruction.inputs, *instruction.outputs]) if is_packed else 0
-        shipments = instruction.shipments
-        loaded = [s.source for s in shipments if s.policy.offload and s.source.dtype != s.wire_dtype]
+        reshardings = instruction.reshardings
+        loaded = [s.source for s in reshardings if s.policy.offload and s.source.dtype != s.wire_dtype]
         uncast = largest([*loaded]) if instruction.role == "gather" else 0  # Each is cast before the next is loaded.
-        return uncast + sum(self._staging_bytes(instruction, shipment) for shipment in shipments)
+        return uncast + sum(self._staging_bytes(instruction, resharding) for resharding in reshardings)
 
     def _packs(self, axis: int) -> bool:
         """A few CPUs stream pieces to each other. More may take torch's collectives, as GPUs do."""
         return not self._is_cpu or self._space.mesh[axis] > MAX_JOINED_RANKS
 
-    def _staging_bytes(self, instruction: Instruction, shipment: Shipment) -> int:
+    def _staging_bytes(self, instruction: Instruction, resharding: Resharding) -> int:
         """Casts, uploads, packed buckets, and the results of all steps but the last."""
         if instruction.role == "wait":
             return 0
-        source, result = shipment.source, shipment.result
-        wire = TensorMeta(shipment.parameter.meta.shape, shipment.wire_dtype)
+        source, result = resharding.source, resharding.result
+        wire = TensorMeta(resharding.parameter.meta.shape, resharding.wire_dtype)
         sizes = [r.size_bytes({}) * wire.dtype.itemsize // r.dtype.itemsize for r in (source, result)]
-        between = [local_bytes(wire, step.after, self._space.mesh, {}) for step in shipment.steps[:-1]]
+        between = [local_bytes(wire, step.after, self._space.mesh, {}) for step in resharding.steps[:-1]]
         staged = max(between, default=0) + (sizes[1] if result.dtype != wire.dtype else 0)
-        is_cast = source.dtype != wire.dtype and bool(shipment.steps)
-        if instruction.role == "gather" and (shipment.policy.offload or shipment.policy.residency.keeps_copy):
-            staged += sizes[0] * (bool(shipment.steps) and not shipment.policy.residency.keeps_copy)
+        is_cast = source.dtype != wire.dtype and bool(resharding.steps)
+        if instruction.role == "gather" and (resharding.policy.offload or resharding.policy.residency.keeps_copy):
+            staged += sizes[0] * (bool(resharding.steps) and not resharding.policy.residency.keeps_copy)
             is_cast = False
-        elif instruction.role == "reduce" and shipment.policy.crosses_link("reduce"):
-            staged += result.size_bytes({}) * (bool(shipment.steps) or source.dtype != result.dtype)
-        if not any(self._packs(step.axis) for step in shipment.steps):
+        elif instruction.role == "reduce" and resharding.policy.crosses_link("reduce"):
+            staged += result.size_bytes({}) * (bool(resharding.steps) or source.dtype != result.dtype)
+        if not any(self._packs(step.axis) for step in resharding.steps):
             return staged + is_cast * sizes[0]
-        is_packed = len(instruction.shipments) > 1 or any(needs_packing(m, self._space.mesh) for m in shipment.moves)
+        is_packed = len(instruction.reshardings) > 1 or any(
+            needs_packing(m, self._space.mesh) for m in resharding.moves
+        )
         return staged + (max(sizes) if is_packed else is_cast * sizes[0])

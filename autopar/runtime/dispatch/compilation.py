@@ -219,9 +219,9 @@ def _compile(part: ModelPart, request: Request, structure: Structure, shapes: Sh
     comm, chosen = context.comm_on(result.program.mesh), result.plan.params
     with torch.no_grad():
         for name, parameter in sorted(part.module.named_parameters(), key=lambda item: not chosen[item[0]].offload):
-            if not masters.is_settled(parameter):
+            if not masters.has_fixed_storage(parameter):
                 masters.store_as(parameter, comm, chosen[name].storage.normalized(comm.shape), chosen[name].offload)
-            masters.settle(parameter, context.number)
+            masters.fix_storage(parameter, context.number)
     joint = result.trace.joint
     widths = tuple(joint.hints[packing.width] for packing in joint.packings)
     request = dataclasses.replace(request, widths=widths, sight=sight_of(joint.packings))
@@ -238,7 +238,7 @@ def _with_storage(part: ModelPart, request: Request, keeps_shards: bool) -> Requ
     options = part.context.options
     is_free = options.strategy == "auto" and not options.pins and (options.plan is None or part.name)
     parameters: Any = part.module.named_parameters()
-    fixed: dict[str, Any] = {n: p for n, p in parameters if (keeps_shards and is_free) or masters.is_settled(p)}
+    fixed: dict[str, Any] = {n: p for n, p in parameters if (keeps_shards and is_free) or masters.has_fixed_storage(p)}
     shape = next((tuple(p.device_mesh.shape) for p in sorted(fixed.values(), key=_is_unsettled)), None)
     for parameter in fixed.values():
         if shape and parameter.device_mesh.shape != shape:
@@ -251,4 +251,4 @@ def _with_storage(part: ModelPart, request: Request, keeps_shards: bool) -> Requ
 
 
 def _is_unsettled(parameter: Tensor) -> bool:
-    return not masters.is_settled(parameter)
+    return not masters.has_fixed_storage(parameter)

@@ -201,7 +201,7 @@ class Selector:
             pairs = enumerate(zip(compiled.shapes, shapes, strict=True))
             entry.dynamic.update((i, dim) for i, (a, b) in pairs for dim in range(len(a)) if a[dim] != b[dim])
         sample = get_sample()
-        is_open = any(p.requires_grad and not masters.is_settled(p) for p in self._part.module.parameters())
+        is_open = any(p.requires_grad and not masters.has_fixed_storage(p) for p in self._part.module.parameters())
         keeps_shards = self._is_minor(entry) or (
             is_open and not entry.key.has_grad and not self._for_training(entry, dims, shapes, ties, sample)
         )

@@ -230,7 +230,7 @@ class Scope(frames.Frame):
     def lend(self, name: str, parameter: Any, gatherer: Gatherer) -> Tensor:
         if id(parameter) not in self._lent:
             if not gatherer.is_local:
-                masters.settle(parameter, gatherer.number)
+                masters.fix_storage(parameter, gatherer.number)
             loan = _Loan(name, parameter, gatherer)
             # Python may read it first under no_grad, and later for a gradient.
             with frames.unobserved(), torch.set_grad_enabled(not torch.is_inference_mode_enabled()):

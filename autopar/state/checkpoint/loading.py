@@ -27,7 +27,7 @@ _logger = logging.getLogger("autopar")
 
 
 @dataclass
-class Checked:
+class CheckedLoad:
     """A load that nothing but a failing disk can stop any more."""
 
     sources: dict[str, TensorSource]
@@ -38,7 +38,7 @@ class Checked:
     """Restores everything but the model's tensors, and returns ``extra``."""
 
 
-Check = Callable[[Path, ModelTensors, list[Optimizer], bool], Checked]
+Check = Callable[[Path, ModelTensors, list[Optimizer], bool], CheckedLoad]
 
 
 def check_and_load(
@@ -63,7 +63,7 @@ def check_and_load(
         )
 
 
-def _complete(checked: Checked, path: Path, weights: ModelTensors, strict: bool) -> Checked:
+def _complete(checked: CheckedLoad, path: Path, weights: ModelTensors, strict: bool) -> CheckedLoad:
     covered = {id(weights.tensors[name]) for name in (*checked.sources, *checked.computed)}
     left = [name for name in weights.unfilled() if id(weights.tensors[name]) not in covered]
     if left and strict:
@@ -77,7 +77,7 @@ def _complete(checked: Checked, path: Path, weights: ModelTensors, strict: bool)
     return checked
 
 
-def check_checkpoint(path: Path, weights: ModelTensors, all_optimizers: list[Optimizer], strict: bool) -> Checked:
+def check_checkpoint(path: Path, weights: ModelTensors, all_optimizers: list[Optimizer], strict: bool) -> CheckedLoad:
     contents = folder.read_manifest(path)
     checkpoint, keys, records = Incoming(path, contents), contents["model"], contents["optimizers"]
     stored = {name: checkpoint.source(key) for name, key in keys.items()}
@@ -110,7 +110,7 @@ def check_checkpoint(path: Path, weights: ModelTensors, all_optimizers: list[Opt
             torch.cuda.set_rng_state(read_whole(own["random/cuda"]))
         return decode(contents["extra"], checkpoint.whole)
 
-    return Checked(sources, contents["files"][0], finish=finish)
+    return CheckedLoad(sources, contents["files"][0], finish=finish)
 
 
 def _check_ties(keys: dict[str, str], weights: ModelTensors) -> None:
@@ -120,7 +120,7 @@ def _check_ties(keys: dict[str, str], weights: ModelTensors) -> None:
             raise CheckpointError(f"{other!r} and {name!r} are one tensor in the model, and two in the checkpoint.")
 
 
-def _apply(checked: Checked, weights: ModelTensors) -> Any:
+def _apply(checked: CheckedLoad, weights: ModelTensors) -> Any:
     if torch.cuda.is_initialized():
         # Offloaded masters may still be on their way to the device.
         torch.cuda.synchronize()

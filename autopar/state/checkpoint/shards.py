@@ -160,7 +160,7 @@ class StoredTensor:
 @torch.no_grad()
 def cut_like(target: Tensor, source: TensorSource) -> None:
     """Each rank would read all files for a parameter that is cut across them. If it has no plan, it takes their cut."""
-    is_free = masters.is_claimed(target) and not masters.is_settled(target)
+    is_free = masters.is_claimed(target) and not masters.has_fixed_storage(target)
     if not (is_free and isinstance(target, DTensor) and isinstance(source, StoredTensor)):
         return
     comm, (own, offload) = Comm.of(target.device_mesh), masters.storage_of(target)

@@ -166,12 +166,12 @@ def is_claimed(parameter: Tensor) -> bool:
     return _USERS in vars(parameter)
 
 
-def settle(parameter: Tensor, model_number: int) -> None:
+def fix_storage(parameter: Tensor, model_number: int) -> None:
     """Fix the parameter's storage: that model's programs now depend on it."""
     vars(parameter)[_USERS] = vars(parameter).get(_USERS, frozenset()) | {model_number}
 
 
-def is_settled(parameter: Tensor) -> bool:
+def has_fixed_storage(parameter: Tensor) -> bool:
     return bool(vars(parameter).get(_USERS))
 
 

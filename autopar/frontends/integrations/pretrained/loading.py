@@ -29,7 +29,7 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
     return loading.check_and_load(_check, path, model, optimizer, strict)
 
 
-def _check(path: Path, weights: ModelTensors, optimizers: list[Optimizer], strict: bool) -> loading.Checked:
+def _check(path: Path, weights: ModelTensors, optimizers: list[Optimizer], strict: bool) -> loading.CheckedLoad:
     if folder.holds_checkpoint(path):
         return loading.check_checkpoint(path, weights, optimizers, strict)
     stored = reading.read_folder(path)
@@ -43,4 +43,4 @@ def _check(path: Path, weights: ModelTensors, optimizers: list[Optimizer], stric
         reading.check_unused(unused, weights)
     if unused and weights.index == 0:
         _logger.warning("The model does not use %s from %s.", listing(unused), path)
-    return loading.Checked(matched, len(stored), computed)
+    return loading.CheckedLoad(matched, len(stored), computed)

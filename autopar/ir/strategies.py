@@ -1,4 +1,4 @@
-"""Values for the ``strategy`` option."""
+"""Values for the ``strategy`` option. Users know this module as ``autopar.strategies``."""
 
 from dataclasses import dataclass, fields
 
