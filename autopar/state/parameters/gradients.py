@@ -53,6 +53,8 @@ def _accumulate(parameter: Any, shard: Tensor) -> ShardNotes | None:
         notes = notes_of(total) or note(total, ShardNotes())
         notes.terms = 1
         return None if on_host else notes
+    if isinstance(gradient, WholeDTensor) and isinstance(mark := gradient.cell.on_use, _GradientMark):
+        mark.give_memory()
     earlier = awaited(gradient.cell.local) if isinstance(gradient, WholeDTensor) else None
     if not isinstance(gradient, WholeDTensor) or is_lent(total := gradient.cell.local):
         local_of(gradient).add_(settle(shard))
@@ -117,6 +119,22 @@ def finish_all() -> None:
         deferral.finish()
 
 
+class _GradientMark:
+    """The ``on_use`` of a gradient for which sums wait, perhaps those of several models."""
+
+    def __init__(self, is_stand_in: bool, cell: ShardCell) -> None:
+        self.is_stand_in, self.cell = is_stand_in, cell
+        self.holders: list[tuple[Deferral, str]] = []
+
+    def __call__(self, overwrites: bool) -> None:
+        for deferral, name in list(self.holders):
+            deferral.on_use(name, overwrites)
+
+    def give_memory(self) -> None:
+        if self.is_stand_in:
+            self.cell.local, self.is_stand_in = self.cell.local.clone(memory_format=torch.contiguous_format), False
+
+
 class Deferral:
     """The parameters of one model whose gradients wait, unreduced, in ``sums``.
 
@@ -128,7 +146,7 @@ class Deferral:
         self.is_allowed = False
         self.sums = Sums()
         self._held: dict[str, Any] = {}
-        self._marks: dict[str, tuple[Any, bool]] = {}
+        self._marks: dict[str, tuple[Tensor, _GradientMark]] = {}
         self._zeroed: set[str] = set()
 
     @contextmanager
@@ -147,14 +165,15 @@ class Deferral:
         """At the end of a backward that deferred."""
         for name, parameter in self._held.items():
             if name not in self._marks:
-                is_stand_in = parameter.grad is None
-                if is_stand_in:
+                if is_stand_in := parameter.grad is None:
                     local = parameter.cell.local
                     parameter.grad = wrap_like(local.new_zeros(()).expand(local.shape), parameter)
-                self._marks[name] = (parameter.grad, is_stand_in)
-                parameter.grad.cell.on_use = functools.partial(self._on_use, name)
+                cell = parameter.grad.cell
+                cell.on_use = cell.on_use or _GradientMark(is_stand_in, cell)
+                cell.on_use.holders.append((self, name))
+                self._marks[name] = parameter.grad, cell.on_use
 
-    def _on_use(self, name: str, overwrites: bool) -> None:
+    def on_use(self, name: str, overwrites: bool) -> None:
         if overwrites:
             self._zeroed.add(name)
         else:
@@ -163,13 +182,15 @@ class Deferral:
     def cleared(self, keeps_marks: bool = False) -> set[str]:
         """Take the marks off, and return the names whose gradients were cleared, whose sums ``finish`` drops."""
         names = self._zeroed
-        for name, (mark, is_stand_in) in self._marks.items():
-            parameter, mark.cell.on_use = self._held[name], None
-            if parameter.grad is not mark:
+        for name, (gradient, mark) in self._marks.items():
+            parameter = self._held[name]
+            mark.holders.remove((self, name))
+            mark.cell.on_use = mark if mark.holders else None
+            if parameter.grad is not gradient:
                 names.add(name)
-            elif is_stand_in and (keeps_marks or name in names):
-                mark.cell.local = mark.cell.local.clone(memory_format=torch.contiguous_format)
-            elif is_stand_in:
+            elif keeps_marks or name in names:
+                mark.give_memory()
+            elif mark.is_stand_in and not mark.holders:
                 parameter.grad = None
         self._marks.clear()
         return set(names)
