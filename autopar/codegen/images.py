@@ -22,7 +22,11 @@ _SUMMED_AT_ONCE = 128
 
 
 def _is_picture(x: Tensor) -> bool:
-    return x.is_cuda and x.ndim == 4 and x.dtype.itemsize == 2
+    return x.is_cuda and x.ndim == 4 and x.dtype.itemsize <= 4
+
+
+def _is_convolved_turned(x: Tensor, groups: int) -> bool:
+    return _is_picture(x) and x.dtype.itemsize == 2 and groups == 1
 
 
 def _is_turned(x: Tensor) -> bool:
@@ -34,13 +38,13 @@ def _turned(x: Tensor) -> Tensor:
 
 
 def _convolution(x: Tensor, weight: Tensor, *rest: Any) -> Any:
-    if not _is_picture(x) or rest[-1] != 1:
+    if not _is_convolved_turned(x, groups=rest[-1]):
         return NotImplemented
     return aten.convolution.default(_turned(x), _turned(weight), *rest)
 
 
 def _convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> Any:
-    if not _is_picture(x) or rest[-2] != 1:
+    if not _is_convolved_turned(x, groups=rest[-2]):
         return NotImplemented
     d_x, d_weight, d_bias = aten.convolution_backward.default(_turned(grad), _turned(x), _turned(weight), *rest)
     return d_x, d_weight if d_weight is None else d_weight.contiguous(), d_bias

@@ -137,7 +137,7 @@ def check_fused_kernels(device, dtype):
 
 def check_float8_kernels(device):
     torch.manual_seed(0)
-    for sizes, length, width in (([130, 0, 1, 128, 70], 136, 40), ([3], 4500, 7), ([0, 700], 24, 300)):
+    for sizes, length, width in (([130, 0, 1, 128, 70], 136, 40), ([3], 4500, 7), ([0, 4400], 24, 300)):
         ends, count = torch.tensor(sizes, device=device).cumsum(0).int(), sum(sizes)
         x, grad, matrices, biases = (
             torch.randn(shape, device=device).bfloat16()

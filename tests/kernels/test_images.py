@@ -30,6 +30,7 @@ def test_the_numbers_and_the_callers_strides_stay():
     with (
         mock.patch.object(inductor, "compile_or_load", interpret),
         mock.patch.object(images, "_is_picture", lambda x: x.ndim == 4),
+        mock.patch.object(images, "_is_convolved_turned", lambda x, groups: groups == 1),
         mock.patch.object(images, "_group_norm_backward", wraps=images._group_norm_backward) as turned,
     ):
         for strategy in ("ddp", "tp"):

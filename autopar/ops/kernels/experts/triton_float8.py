@@ -12,8 +12,10 @@ import triton.language as tl
 from autopar.ops.kernels.experts.float8 import TILE
 
 _TILE = tl.constexpr(TILE)
-MULTIPLY = {"ROWS": 128, "COLUMNS": 128, "num_warps": 4, "num_stages": 3}
-OUTER = {"ROWS": 128, "COLUMNS": 128, "IMPRECISE": 128, "num_warps": 8, "num_stages": 3}
+_SUMMED_TILES = tl.constexpr(32)
+"""Hopper's float8 sums keep about 14 bits, so a longer one is added up in parts."""
+PRODUCT = {"ROWS": 128, "COLUMNS": 256, "num_warps": 8, "num_stages": 3}
+"""One program's share of a product. It fits the shared memory of every card that has float8."""
 
 
 @triton.jit
@@ -116,10 +118,10 @@ def _multiply(
 def multiply(rows, matrices, biases, ends):
     count, _, width = matrices.shape
     out, (values, scales) = matrices.new_empty((rows.count, width)), rounded(matrices.mT)
-    tiles = (rows.count // MULTIPLY["ROWS"] + count) * triton.cdiv(width, MULTIPLY["COLUMNS"])
+    tiles = (rows.count // PRODUCT["ROWS"] + count) * triton.cdiv(width, PRODUCT["COLUMNS"])
     _multiply[(tiles,)](
         out, rows.values, rows.scales, rows.tokens, values, scales, biases if biases is None else biases.contiguous(),
-        ends, count, width, values.shape[2], triton.next_power_of_2(count), **MULTIPLY,
+        ends, count, width, values.shape[2], triton.next_power_of_2(count), **PRODUCT,
     )  # fmt: skip
     return out
 
@@ -165,7 +167,7 @@ def _turn(out, values, tokens, factors, ends, count, padded: tl.constexpr, EXPER
 @triton.jit
 def _outer(
     out, left, right, common, ends, count, height: tl.constexpr, width: tl.constexpr, ADDS: tl.constexpr,
-    EXPERTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, IMPRECISE: tl.constexpr,
+    EXPERTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     expert, across = tl.program_id(1), tl.cdiv(width, COLUMNS)
     experts, _, _, tiles = _runs(ends, count, _TILE, EXPERTS)
@@ -173,19 +175,22 @@ def _outer(
     row = tl.program_id(0) // across * ROWS + tl.arange(0, ROWS)
     column = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)
     left_step, right_step = tl.cdiv(height, _TILE) * _TILE * _TILE, tl.cdiv(width, _TILE) * _TILE * _TILE
-    left += before * left_step + row[:, None] % height * _TILE + tl.arange(0, _TILE)[None, :]
-    right += before * right_step + column[None, :] % width * _TILE + tl.arange(0, _TILE)[:, None]
-    total = tl.zeros([ROWS, COLUMNS], tl.float32)
-    for _ in range(tl.sum(tl.where(experts == expert, tiles, 0), 0)):
-        total = tl.dot(tl.load(left), tl.load(right), total, max_num_imprecise_acc=IMPRECISE)
-        left += left_step
-        right += right_step
-    total *= tl.load(common + expert)
+    by_row = row[:, None] % height * _TILE + tl.arange(0, _TILE)[None, :]
+    by_column = column[None, :] % width * _TILE + tl.arange(0, _TILE)[:, None]
     out += (expert.to(tl.int64) * height + row[:, None]) * width + column[None, :]
     is_inside = (row[:, None] < height) & (column[None, :] < width)
-    if ADDS:
-        total += tl.load(out, mask=is_inside).to(tl.float32)
-    tl.store(out, total.to(out.dtype.element_ty), mask=is_inside)
+    own = tl.sum(tl.where(experts == expert, tiles, 0), 0)
+    for first in range(0, tl.maximum(own, 1), _SUMMED_TILES):
+        total = tl.zeros([ROWS, COLUMNS], tl.float32)
+        for tile in range(before + first, before + tl.minimum(first + _SUMMED_TILES, own)):
+            total = tl.dot(
+                tl.load(left + tile * left_step + by_row), tl.load(right + tile * right_step + by_column), total
+            )
+        total *= tl.load(common + expert)
+        if ADDS or first > 0:
+            tl.debug_barrier()
+            total += tl.load(out, mask=is_inside).to(tl.float32)
+        tl.store(out, total.to(out.dtype.element_ty), mask=is_inside)
 
 
 def outer(left, right, ends, out, adds):
@@ -199,6 +204,6 @@ def outer(left, right, ends, out, adds):
         _turn[(tiles * padded // TILE,)](
             turned[-1], rows.values, rows.tokens, factors[side:], ends, count, padded, experts, num_warps=8
         )
-    grid = triton.cdiv(height, OUTER["ROWS"]) * triton.cdiv(width, OUTER["COLUMNS"]), count
-    _outer[grid](out, *turned, common, ends, count, height, width, adds, experts, **OUTER)
+    grid = triton.cdiv(height, PRODUCT["ROWS"]) * triton.cdiv(width, PRODUCT["COLUMNS"]), count
+    _outer[grid](out, *turned, common, ends, count, height, width, adds, experts, **PRODUCT)
     return out
