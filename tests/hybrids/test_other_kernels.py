@@ -1,17 +1,22 @@
 """Scripts that ask for FlashAttention, Liger or torch.compile still get one graph, and the same numbers."""
 
 import itertools
+import sys
+import types
 
 import pytest
 import torch
 import transformers
+from torch.testing import assert_close
 from transformers import modeling_flash_attention_utils as flash_utils
+from transformers.models.llama import modeling_llama
 
 import autopar
 from autopar.base.errors import TraceError
+from autopar.frontends.integrations.huggingface.liger import FORMULAS
 from autopar.ops.kernels.attention import attention
 from autopar.passes.attention import settings_of
-from tests.capture.replay import assert_matches
+from tests.capture.replay import assert_matches, replay, tangent, trace_of
 from tests.hybrids.test_models import hybrid, packed_row, padded_rows
 from tests.integrations.test_trainer import causal_trainer
 from tests.integrations.tools import OPTIONS, assert_same_logs, llama, logs_of, on_job
@@ -124,3 +129,28 @@ def _train(folder, settings):
 @pytest.mark.parametrize("flag", ["use_liger_kernel", pytest.param("torch_compile", marks=pytest.mark.slow)])
 def test_a_trainer_with(flag, tmp_path):
     on_job(_train, 2, tmp_path, {flag: True})
+
+
+def test_ligers_kernels_give_way_to_formulas_without_the_package(monkeypatch):
+    def refuse(*_):
+        raise AssertionError
+
+    refuse.__module__, kernels = "liger_kernel.ops", types.ModuleType("liger_kernel.ops")
+    for name in FORMULAS:
+        setattr(kernels, name, type(name, (torch.autograd.Function,), {"forward": refuse, "backward": refuse}))
+    monkeypatch.setitem(sys.modules, "liger_kernel.ops", kernels)
+    model, batch = llama(use_cache=False), padded_rows()
+    expected = model(**batch).loss
+    expected.backward()
+
+    def forward(input_ids, attention_mask, labels):
+        hidden = model.model(input_ids, attention_mask).last_hidden_state[:, :-1].flatten(0, 1)
+        head = kernels.LigerFusedLinearCrossEntropyFunction
+        return head.apply(hidden, model.lm_head.weight, labels[:, 1:].flatten())[0]
+
+    norm, model.forward = model.model.norm, forward
+    norm.forward = lambda x: kernels.LigerRMSNormFunction.apply(x, norm.weight, norm.variance_epsilon)
+    monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", lambda *args: kernels.LigerRopeFunction.apply(*args))
+    loss, gradients = replay(trace_of(model, **batch), (), batch)
+    scale = tangent((), torch.float32, 0)
+    assert_close((loss, gradients), (expected, {name: p.grad * scale for name, p in model.named_parameters()}))

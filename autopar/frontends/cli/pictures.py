@@ -101,8 +101,9 @@ def _features(model: Any, grid: tuple[int, ...] | None, pixels: Tensor) -> Tenso
 def _unsplit(pieces: Any) -> Tensor:
     """The tensor that was cut into pictures. Joining them again would hide from the planner that they are its rows."""
     whole = base_of(pieces[0])
-    is_whole = whole is not None and whole.numel() == sum(piece.numel() for piece in pieces)
-    return whole if is_whole and whole.shape[-1] == pieces[0].shape[-1] else torch.cat(list(pieces))
+    if whole is None or whole.numel() != sum(piece.numel() for piece in pieces):
+        return torch.cat(list(pieces))
+    return whole if whole.shape[-1] == pieces[0].shape[-1] else torch.cat(list(pieces))
 
 
 def _attend_by_picture(_: nn.Module, query: Tensor, key: Tensor, value: Tensor, **settings: Any) -> tuple[Tensor, None]:

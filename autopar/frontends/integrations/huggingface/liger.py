@@ -65,8 +65,8 @@ def _rope(
 def _rope_by_sections(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, sections: Any, _dim: int = 1) -> Any:
     """Time, height and width each have their own part of the tables."""
     time, height = sections[0], sections[0] + sections[1]
-    tables = (torch.cat([x[0, ..., :time], x[1, ..., time:height], x[2, ..., height:]], -1) for x in (cos, sin))
-    return _rope(query, key, *tables)
+    cos, sin = (torch.cat([x[0, ..., :time], x[1, ..., time:height], x[2, ..., height:]], -1) for x in (cos, sin))
+    return _rope(query, key, cos, sin)
 
 
 def _complex_rope(query: Tensor, key: Tensor, turns: Tensor, *_: Any) -> Any:
@@ -134,7 +134,7 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "LigerCrossEntropyFunction": _cross_entropy,
     "LigerFusedLinearCrossEntropyFunction": _head_loss,
 }
-_DISPATCHED = {"rope": _rope, "layer_norm": _layer_norm, "cross_entropy": _cross_entropy}
+_DISPATCHED: dict[str, Callable[..., Any]] = {"rope": _rope, "layer_norm": _layer_norm, "cross_entropy": _cross_entropy}
 """Those that its models reach by name, through a choice among kernels that asks the device."""
 
 
@@ -175,7 +175,7 @@ def _apply(kernel: Any, formula: Callable[..., Any]) -> Any:
     return classmethod(apply)
 
 
-def _dispatch(choice: Callable[..., Any]) -> Callable[..., Any]:
+def _dispatch(choice: Any) -> Callable[..., Any]:
     def dispatch(name: str, *args: Any, **kwargs: Any) -> Any:
         settings = {key: x for key, x in kwargs.items() if key not in ("impl", "backend", "mode")}
         result = _by_formula(_DISPATCHED.get(name), args, settings)

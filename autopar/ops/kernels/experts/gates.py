@@ -78,14 +78,14 @@ def record(
 
     ``None`` if it asks for either, has parameters, random numbers or a derivative of its own, or mixes rows.
     """
-    with disable_dispatch_modes(), torch.enable_grad(), _ProbeMode(shape_env=ShapeEnv()) as mode:
-        probe = torch.empty(mode.shape_env.create_unbacked_symint(), width, dtype=dtype, device=device)
+    with disable_dispatch_modes(), torch.enable_grad(), _ProbeMode(shape_env=(sizes := ShapeEnv())):
+        probe = torch.empty(sizes.create_unbacked_symint(), width, dtype=dtype, device=device)
         try:
             with torch.autocast("cuda" if probe.is_cuda else "cpu", enabled=False):
                 gate = _record(function, probe, result_width)
         except (_Unrecordable, RuntimeError):  # The caller runs it as it is, and so gets any error of its own.
             return None
-    return gate and GATES.setdefault(gate.name, gate).name
+    return None if gate is None else GATES.setdefault(gate.name, gate).name
 
 
 class _ProbeMode(FakeTensorMode):
