@@ -9,6 +9,7 @@ are this rank's, back at once, or else those of a second process, through gloo a
 from __future__ import annotations
 
 import os
+import pickle
 import statistics
 import time
 from collections import defaultdict, deque
@@ -67,12 +68,16 @@ def first_of(ranks: int, new_group: Callable[[], Any]) -> Iterator[None]:
     """This process's job becomes one of so many ranks. Tensors go to torch's fake backend, and notes to the groups."""
     dist.destroy_process_group()
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
-    gather = ControlPlane.gather
+
+    def gather(plane: ControlPlane, value: Any, timeout_s: float) -> list[Any]:
+        """All ranks have one value, so this leaves out the bytes of tables with an entry for each."""
+        return [pickle.loads(plane._spread(b"g", pickle.dumps(value), max, timeout_s))] * ranks
+
     with (
         mock.patch.dict(os.environ, AUTOPAR_TRANSPORT="torch"),
         mock.patch.object(lanes, "_backend", lambda _: "gloo"),
         mock.patch.object(dist, "ProcessGroupGloo", lambda *_: new_group()),
-        mock.patch.object(ControlPlane, "gather", lambda *args: gather(*args)[:1] * ranks),
+        mock.patch.object(ControlPlane, "gather", gather),
     ):
         yield
 

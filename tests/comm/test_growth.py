@@ -156,7 +156,7 @@ def test_each_phase_of_a_run_grows_with_the_logarithm_of_the_ranks(tmp_path):
     [few], [many] = (on_new_ranks(uses_of_a_run, 1, ranks, tmp_path / str(ranks)) for ranks in (8, 1024))
     for phase, use in many.items():
         assert use.peers == (38 if phase in ("save", "load") else 19), "the background has links of its own"
-        assert use.messages <= few[phase].messages * 10 / 3, phase
+        assert use.messages <= few[phase].messages * 10 / 3 + 40, f"{phase}; a few meetings go by the clock"
         assert use.largest_bytes <= few[phase].largest_bytes * 10 / 3, phase
         assert use.files == few[phase].files <= 4, phase
 

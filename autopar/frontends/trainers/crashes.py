@@ -41,11 +41,15 @@ def replacing(folder: Path) -> Iterator[Path]:
         shutil.rmtree(unfinished, ignore_errors=True)
         return any(folder.glob("random_states_*.pkl"))
 
+    def commit() -> None:
+        unfinished.rename(folder / _FINISHED)
+        finish_replacing(folder)
+
     if not ranks.on_first_rank(what, prepare):
         yield folder
         return
     yield unfinished
-    ranks.on_first_rank(what, lambda: (unfinished.rename(folder / _FINISHED), finish_replacing(folder)))
+    ranks.on_first_rank(what, commit)
 
 
 def finish_replacing(folder: Path) -> None:

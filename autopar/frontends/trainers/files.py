@@ -55,7 +55,7 @@ def save_whole(value: Any, path: str | os.PathLike[str], comm: Comm, writes: boo
             agreement.everywhere(comm, doing, lambda: write(holes), CheckpointError)
             if holes:
                 _fill(partial, holes, comm, f"save {target}")
-            agreement.everywhere(comm, doing, lambda: writes and _publish(partial, target), CheckpointError)
+            agreement.everywhere(comm, doing, lambda: _publish(partial, target) if writes else None, CheckpointError)
         finally:
             if writes and partial.exists():
                 partial.unlink()
