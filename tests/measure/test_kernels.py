@@ -111,6 +111,36 @@ def test_regions_are_timed_with_the_operands_that_they_will_get():
     assert not any("cross_entropy.default" in code for code, *_ in timed)
 
 
+def test_a_gpu_is_timed_without_its_slow_host():
+    now = {"host": 0.0, "device": 0.0}
+
+    def launch(device_s, host_s=1e-4):
+        now["host"] += host_s
+        now["device"] = max(now.values()) + device_s
+
+    class Event:
+        def __init__(self, enable_timing):
+            self.time_s = None
+
+        def record(self, stream):
+            self.time_s = now["device"] = max(now.values())
+
+        def synchronize(self):
+            now["host"] = max(now["host"], self.time_s)
+
+        def elapsed_time(self, later):
+            return (later.time_s - self.time_s) * 1e3
+
+    calls = [(lambda s=seconds: lambda: launch(s), 32) for seconds in (1e-5, 1e-2, 2e-5)]
+    with (
+        mock.patch.multiple(torch.cuda, Event=Event, current_stream=mock.DEFAULT),
+        mock.patch.multiple(
+            probes, keep_gpu_waiting=lambda s: launch(s, 0), time=mock.Mock(perf_counter=lambda: now["host"])
+        ),
+    ):
+        assert probes.in_turns(calls, torch.device("cuda")) == pytest.approx([1e-5, 1e-2, 2e-5])
+
+
 @pytest.mark.parametrize(("both_s", "hidden"), [(2.0, 1.0), (2.4, 0.6), (3.5, 0.3)])
 def test_overlap_is_the_share_of_the_traffic_that_adds_no_time(both_s, hidden):
     comm, times = mock.Mock(Comm, shape=(2,), device=torch.device("cpu")), [0.25, 0.1, 1.0, 2.0, both_s]

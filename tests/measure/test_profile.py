@@ -4,6 +4,7 @@ import html
 import json
 import re
 from collections import OrderedDict
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +12,10 @@ import torch.distributed as dist
 from torch import nn
 
 import autopar
+from autopar.frontends.measuring import profiling
+from autopar.job.comm.lanes import Lanes
 from autopar.plan.report import measured
+from autopar.runtime.measure import clock, profiler
 from tests.runtime.tools import data, mlp, on_both, ranks, twins
 
 HOSTILE = "<img src=x onerror=alert(1)>"
@@ -44,6 +48,30 @@ def test_each_block_collective_and_transfer_is_timed(options, tmp_path):
         assert communication_s == pytest.approx(sum(each.time for each in plan.collectives)) and communication_s
     else:
         assert "other stages" in [row.item.name for row in found["rows"]["Waits"]]
+
+
+@ranks(2)
+def test_a_gpu_samples_whole_steps_with_events(tmp_path):
+    class Event(clock.HostStamp):
+        def synchronize(self):
+            pass
+
+    def as_on_a_gpu(comm, calls_per_step):
+        made.append(profiler.Profiler(mock.Mock(device=torch.device("cuda")), calls_per_step))
+        return made[0]
+
+    (_, model), made = twins(mlp(), accumulation=2), []
+    with (
+        mock.patch.multiple(profiler, stamp=lambda *_: Event(), _PERIOD_STEPS=5),
+        mock.patch.object(Lanes, "stream"),
+        mock.patch.object(profiling, "Profiler", as_on_a_gpu),
+        autopar.profile(model, tmp_path / "steps.html"),
+    ):
+        for _ in range(14):
+            model(data(4, 8)).sum().backward()
+    timings = made[0].timings(100)
+    assert timings.calls == 2 * (3 + 1) and {item.section for item in timings.totals} >= {"Blocks", "Transfers"}
+    assert 0 < made[0].waiting_s() < sum(time_s for time_s, _ in timings.totals.values())
 
 
 @ranks(2)

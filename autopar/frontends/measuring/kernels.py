@@ -77,9 +77,8 @@ def corrections_for(comm: Comm, joint: Joint, plan: Plan, options: Options) -> C
         suit_host_allocator(plan.peak_memory, plan.budget)
     slowdown = crowding_of(comm) * plan.cluster.lag
     own = agreement.everywhere(comm, "timing kernels", partial(_sums, comm, joint, plan, options), PlanError)
-    for kind, (whole_s, predicted_s, time_s) in zip(
-        factors, sum(agreement.gather(comm, "timing kernels", own)), strict=True
-    ):
+    totals = np.sum(agreement.gather(comm, "timing kernels", own), axis=0)
+    for kind, (whole_s, predicted_s, time_s) in zip(factors, totals, strict=True):
         if time_s:  # What was not timed follows the rest only if that is most of its kind.
             share_s = predicted_s if 2 * predicted_s > whole_s else whole_s
             factors[kind] *= float(1 + (time_s * slowdown - predicted_s) / share_s)

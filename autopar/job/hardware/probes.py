@@ -34,8 +34,6 @@ _SUSTAINED_S = 0.7
 """A GPU is faster in a burst than in training, where its power limit has lowered the clock."""
 _LONG_COLLECTIVE_S = 0.004
 """A collective that takes this much longer than its latency shows the bandwidth well enough."""
-_SHORT_KERNEL_S = 1e-4
-"""The host may take longer to launch a kernel under this than the GPU to run it."""
 _LEAST_OVERLAP = 0.3
 """Even traffic that hides badly is best started early, since ranks arrive at different times."""
 
@@ -319,32 +317,33 @@ def in_turns(calls: Sequence[tuple[Callable[[], Callable[[], object]], int]], de
         while len(rounds) < 3 and sum(map(sum, rounds)) < _SUSTAINED_S:
             rounds.append([_once_s(make(), device, 1, clock) for make, _ in calls])
         return [statistics.median_low(samples) for samples in zip(*rounds, strict=True)]
-    first_s = _gpu_round([(make, 2, 0.0) for make, _ in calls], device)
-    step_s = sum(n * time_s for (_, n), time_s in zip(calls, first_s, strict=True))
-    share = _SUSTAINED_S / max(2 * step_s, _SUSTAINED_S)
-    turns = [
-        (make, min(math.ceil(n * share) + 1, 64), 2 * time_s * (time_s < _SHORT_KERNEL_S))
-        for (make, n), time_s in zip(calls, first_s, strict=True)
-    ]
-    return _gpu_round(turns * 2, device)[len(turns) :]
+    first = [_gpu_turn(make(), 2, 0.0, device)() for make, _ in calls]
+    step_s = sum(n * time_s for (_, n), (time_s, _) in zip(calls, first, strict=True))
+    share, turns = _SUSTAINED_S / max(2 * step_s, _SUSTAINED_S), []
+    for (make, count), (time_s, host_s) in [*zip(calls, first, strict=True)] * 2:
+        repeats = min(math.ceil(count * share) + 1, 64)
+        turns.append(_gpu_turn(make(), repeats, 1.5 * repeats * host_s * (2 * host_s > time_s), device))
+    return [read()[0] for read in turns[len(calls) :]]
 
 
-def _gpu_round(
-    turns: Sequence[tuple[Callable[[], Callable[[], object]], int, float]], device: torch.device
-) -> list[float]:
-    """Each turn has its repeats, and the head start that the host gets for each."""
-    events, stream = [], torch.cuda.current_stream(device)
-    for make, repeats, head_start_s in turns:
-        call, (start, end) = make(), (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        keep_gpu_waiting(repeats * head_start_s)
-        start.record(stream)
-        for _ in range(repeats):
-            call()
-        end.record(stream)
-        events.append((start, end, repeats))
-        del call
-    stream.synchronize()
-    return [start.elapsed_time(end) / 1e3 / repeats for start, end, repeats in events]
+def _gpu_turn(
+    call: Callable[[], object], repeats: int, head_start_s: float, device: torch.device
+) -> Callable[[], tuple[float, float]]:
+    """What waits for the device's and the host's seconds a call. A host that could fall behind gets a head start."""
+    start, end, stream = *(torch.cuda.Event(enable_timing=True) for _ in range(2)), torch.cuda.current_stream(device)
+    keep_gpu_waiting(head_start_s)
+    start.record(stream)
+    started = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    host_s = (time.perf_counter() - started) / repeats
+    end.record(stream)
+
+    def read() -> tuple[float, float]:
+        end.synchronize()
+        return start.elapsed_time(end) / 1e3 / repeats, host_s
+
+    return read
 
 
 def typical_s(call: Callable[[], object], device: torch.device, repeats: int = 1, trials: int = 4) -> float:
