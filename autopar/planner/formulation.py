@@ -42,7 +42,7 @@ US = 1e6
 BANDS = 4
 PHASES = ("forward", "backward")
 _UNEVEN = 0.1
-"""The share of the host link's time that a step waits for although both have room, since blocks differ in traffic."""
+"""The share of the host's copies and sums that a step waits for in any case, since blocks differ in traffic."""
 _QUEUES = ("to_device", "cores", "memory")
 BESIDE = (
     ("compute forward", "hidden forward", "stores", *(f"forward's {queue}" for queue in _QUEUES)),
@@ -320,8 +320,7 @@ class Formulation:
         unreduced_s = passes * self.pricing.sizes_mib(kind.stored, specs) * MIB / self.cluster.memory_bandwidth
         reduced_s = (3 * stored_mib * ~crosses * MIB / self.cluster.memory_bandwidth)[:, None]
         on_host_s = 3 * stored_mib * (crosses & ~defer) * MIB / self.cluster.host_update_bandwidth
-        name = "host sums" if self.cluster.overlap else "compute backward"
-        builder.add(name, kind.side, count * on_host_s * (self._scale - US))
+        self._add_beside("host sums", kind, count * on_host_s * (self._scale - US), is_exposed=False)
         adding_s = count * np.where(defer[:, None] | stays & (microbatches > 1), unreduced_s, reduced_s)
         builder.add_pair("compute backward", kind.side, side, adding_s * (self._scale - US))
 
@@ -335,6 +334,9 @@ class Formulation:
 
     def _add_link(self, name: str, kind: ParameterClass, sizes_mib: np.ndarray, is_exposed: bool) -> None:
         times_us = sizes_mib * MIB / self.cluster.host_bandwidth * len(kind.parameters) * self._scale
+        self._add_beside(name, kind, times_us, is_exposed)
+
+    def _add_beside(self, name: str, kind: ParameterClass, times_us: np.ndarray, is_exposed: bool) -> None:
         waiting = 1 if is_exposed or not self.cluster.overlap else _UNEVEN
         self.builder.add("blocking", kind.side, times_us * waiting)
         self.builder.add(name, kind.side, times_us * (1 - waiting))

@@ -53,7 +53,8 @@ def update_times(state: StateBytes, policy: Policy, cluster: Cluster) -> UpdateT
         up = held + (not residency.keeps_gradient) * state.gradient + (not residency.keeps_copy) * state.master
         down, on_device, on_host = held, state.updated, 0
     else:
-        up, down, on_device, on_host = state.master, residency.keeps_gradient * state.gradient, 0, state.updated
+        up, down = state.master, residency.keeps_gradient * state.gradient
+        on_device, on_host = 0, state.updated + state.gradient  # It also writes the clipped gradient.
     link = cluster.host_bandwidth * _DUPLEX
     return UpdateTimes(
         on_device / cluster.memory_bandwidth,

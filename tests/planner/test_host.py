@@ -61,7 +61,7 @@ def test_offloaded_has_the_parts(options, parts, tmp_path):
 
 def test_the_hosts_update_hides_behind_a_long_forward():
     short, long = (solve(layers(rows), "h100:1", offload=True, microbatches=1, memory="4GiB") for rows in (8, 2**13))
-    update_s = 7 * 8 * LAYER / short.cluster.host_update_bandwidth
+    update_s = 8 * 8 * LAYER / short.cluster.host_update_bandwidth
     assert not any(param.residency.streams for param in short.params.values()), "its pieces would take too much"
     assert 0.7 * update_s < short.time_parts["optimizer"] <= update_s
     assert long.time_parts["optimizer"] < 0.6 * update_s
@@ -73,7 +73,7 @@ def test_link_and_cores_share_the_update_and_finish_together(tmp_path):
     assert 10 < sum(streamed) < 30 and all(0 < sum(streamed[n : n + 8]) < 8 for n in range(0, 40, 8))
     ends = {span.lane: span.end for span in plan.timeline if span.label == "update"}
     assert ends["cores"] == pytest.approx(ends["to_device"], rel=0.15)
-    assert plan.time_parts["optimizer"] < 0.7 * 7 * 40 * LAYER / plan.cluster.host_update_bandwidth
+    assert plan.time_parts["optimizer"] < 0.7 * 8 * 40 * LAYER / plan.cluster.host_update_bandwidth
     plan.to_html(tmp_path / "plan.html")
     assert "link to device" in (tmp_path / "plan.html").read_text() and "link to device  UUU" in str(plan)
     plan.save(tmp_path / "plan.json")

@@ -8,6 +8,8 @@ import torch
 import triton
 import triton.language as tl
 
+from autopar.base.compat.operators import fused_adamw
+
 _BLOCK = 2048
 _COLUMNS = 7
 
@@ -68,10 +70,30 @@ def _blocks(sizes, device):
     return torch.repeat_interleave(counts).to(device), (counts.cumsum(0) - counts).to(device)
 
 
+def takes(weight, gradient, first, second, step):
+    addresses = weight.data_ptr() | gradient.data_ptr() | first.data_ptr() | second.data_ptr()
+    return not addresses % 16 and step.device == weight.device and step.dtype is torch.float32
+
+
+@functools.cache
+def is_right_on(device):
+    """The kernel follows addresses that it reads from memory, which few do. So it must first equal torch's."""
+    values = torch.linspace(0.5, 2, 2 * _BLOCK + 5, dtype=torch.float32, device=device)
+    step, divisor = values.new_full((), 3), values.new_full((), 2)
+    own, theirs = ([values * factor for factor in (1, -2, 0.5, 3)] for _ in range(2))
+    copy, numbers = values.bfloat16(), {"lr": 0.1, "beta1": 0.9, "beta2": 0.99, "eps": 1e-3, "weight_decay": 0.1}
+    try:
+        adam_with_copies([[*own, step, copy]], divisor, **numbers, is_decoupled=True)
+    except triton.TritonError:
+        return False
+    fused_adamw(*([x] for x in theirs), [], [step], amsgrad=False, maximize=False, grad_scale=divisor, **numbers)
+    return all(torch.allclose(own[n], theirs[n]) for n in (0, 2, 3)) and torch.equal(copy, own[0].bfloat16())
+
+
 def adam_with_copies(rows, divisor, lr, beta1, beta2, eps, weight_decay, is_decoupled):
     """A row is a weight, its gradient, two moments, the count of steps with this one, and the weight's copy.
 
-    All are contiguous and start at multiples of 16 bytes. The gradients are read divided, and stay as they are.
+    All are contiguous. The gradients are read divided, and stay as they are.
     """
     device, sizes = rows[0][0].device, tuple(row[0].numel() for row in rows)
     addresses = [[*map(torch.Tensor.data_ptr, row), size] for row, size in zip(rows, sizes, strict=True)]

@@ -92,6 +92,8 @@ class Activities:
                 times = update_times(state, policy := self._decisions.policies[parameter.name], cluster)
                 bandwidth = cluster.host_update_bandwidth if policy.crosses_link("reduce") else cluster.memory_bandwidth
                 time_s += times.device + 3 * state.gradient * (self._repeats["reducing"] - 1) / bandwidth
+                if self._repeats["adding"] and self._is_added_on_host(policy):  # Only the host can take its norm.
+                    time_s += state.gradient / bandwidth
                 time_s += 0 if parameter in self.queued[stage] else max(times[1:] if cluster.overlap else [times.cores])
         return time_s
 

@@ -96,8 +96,12 @@ class Update:
     def _renews_copies(self, rows: Sequence[Row]) -> bool:
         if not copies.dtype_of(rows[0].tensors[0]) or self.settings["amsgrad"] or self.settings["maximize"]:
             return False
-        is_aligned = not any(x.data_ptr() % 16 for row in rows for x in row.tensors[:4])
-        return is_aligned and bool(triton_kernels(max((row.tensors[0] for row in rows), key=Tensor.numel)))
+        largest = max((row.tensors[0] for row in rows), key=Tensor.numel)
+        if not triton_kernels(largest):
+            return False
+        from autopar.ops.kernels import triton_adam
+
+        return all(triton_adam.takes(*row.tensors) for row in rows) and triton_adam.is_right_on(largest.device)
 
     def _run_with_copies(self, rows: Sequence[Row], divisor: Tensor | None) -> None:
         """Our own kernel, which leaves the gradients their division."""
