@@ -177,10 +177,10 @@ class BudgetSearch:
             if best is None and self._cutoff_s < math.inf and latest.step_s >= self._cutoff_s:
                 raise BeatenError(latest.step_s)  # And saving more memory will take longer still.
             room_mib, errors = self._budget * (1 - margin) / MIB, self._errors(latest)
-            found = self._solve(self._allowed, {row: room_mib - error for row, error in errors.items()}, bucketing)
+            found = self._solve({row: room_mib - error for row, error in errors.items()}, bucketing)
             if found is None and not attempt and best is None:
                 # The errors of a plan far above the budget say little about one within it.
-                found = self._solve(self._allowed, dict.fromkeys(errors, room_mib), bucketing)
+                found = self._solve(dict.fromkeys(errors, room_mib), bucketing)
             if found is None:
                 break
             is_stuck = all(np.array_equal(a, b) for a, b in zip(found.units, latest.units, strict=True))
@@ -259,11 +259,9 @@ class BudgetSearch:
         choices = builder.choices(allowed, names, constants or {})
         return autopar_solver.Problem(choices, builder.edges(names), weights, maxima, limits)
 
-    def _solve(self, allowed: Sequence[np.ndarray], limits: dict[str, float], bucketing: Bucketing) -> Candidate | None:
-        solution = self._solution(self._problem(allowed, self._weights, self._maxima, limits), GAP)
-        if not len(solution.units):
-            return None
-        return self._judge(solution.units, bucketing, solution.objective, solution.bound)
+    def _solve(self, limits: dict[str, float], bucketing: Bucketing) -> Candidate | None:
+        found = self._solution(self._problem(self._allowed, self._weights, self._maxima, limits), GAP)
+        return self._judge(found.units, bucketing, found.objective, found.bound) if len(found.units) else None
 
     def _solution(self, problem: autopar_solver.Problem, gap: float) -> autopar_solver.Solution:
         solution = autopar_solver.solve(problem, time_limit=max((self._deadline - time.monotonic()) / 2, 1e-3), gap=gap)

@@ -121,7 +121,9 @@ class Estimator:
         call_s = first_s + (count - 1) * (later_s + adding_s)
         call_s += self._waiting_s(d, rows, later_s) if d.pp > 1 else 0
         optimizer_s = self._per_byte.updated * state.trained / bandwidth
-        return call_s * self._options.accumulation + optimizer_s
+        # Calls of one forward and backward leave the reductions that can wait to the step's last.
+        earlier_s = beside(forward_s, gather_s) + backward_s if d.zero < 2 and d.pp * count == 1 else call_s
+        return call_s + (self._options.accumulation - 1) * (earlier_s + adding_s) + optimizer_s
 
     def _waiting_s(self, d: Degrees, rows: float, microbatch_s: float) -> float:
         """A stage's bubble and messages in one call."""

@@ -175,9 +175,11 @@ class Search:
                 time_s, fastest_s, _ = min(solved, key=lambda entry: entry[0])
                 is_likely &= estimate_s <= fastest_s * (1 + DOUBT)
                 # The estimate errs alike for one schedule and ZeRO stage. Where it flattered, the others get a turn.
-                is_likely |= estimate_s * (1 + DOUBT) < time_s and all(_kind(each) != _kind(s) for *_, s in solved)
-                alike = [entry for entry in solved if entry[2].grid == each.grid] or solved
-                least_s = estimate_s * min(entry[0] / entry[1] for entry in alike)
+                alike = [(took_s / guess_s, s.grid) for took_s, guess_s, s in solved if _kind(s) == _kind(each)]
+                is_likely |= estimate_s * (1 + DOUBT) < time_s and not alike
+                least_s = estimate_s * min(
+                    [r for r, grid in alike if grid == each.grid] or [r for r, _ in alike] or [1]
+                )
                 is_likely &= least_s < self._standings.cutoff_s * (1 + DOUBT * (1 if each.grid.is_staged else 0.5))
             if is_likely and not self._is_covered(each) and (each.grid.microbatches == 1 or self._possible.can_split):
                 shapes[shape] += 1

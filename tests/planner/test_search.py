@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 import pytest
+from autopar.strategies import manual
 
 import autopar
 from autopar import planner
 from autopar.planner.simulator.rank import Activity, Rank
-from autopar.strategies import manual
 from bench.traced import on_trace
 from tests.planner.models import mlp, solve, transformer
 
@@ -108,6 +108,12 @@ def test_no_step_is_shorter_than_its_traffic_on_one_link():
         (transformer(4, 4096, width=512, heads=8, layers=2), preset("h100", 1), 0.7, {}),
         (mlp(8192, 512, 2048, 512, 2048, 512), preset("l40s", 4), None, {"stages": "auto"}),
         (mlp(4096, *[2048] * 5), preset("h100", (2, 8), 25), 0.8, {"accumulation": 4}),
+        (
+            mlp(4096, 1024, 4096, 4096, 256, 256),
+            preset("l40s", (2, 8), 100),
+            1.3,
+            {"accumulation": 4, "precision": "bf16"},
+        ),
         (mlp(2048, *[256] * 5), preset("cpu", (2, 2)), 0.7, {}),
         (mlp(2048, *[512] * 5), preset("cpu", 4), None, {"stages": 2}),
     ],
