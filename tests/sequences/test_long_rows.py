@@ -127,14 +127,14 @@ def test_the_solver_tiles_a_long_row_to_fit_and_keeps_within_its_plan():
     assert peak.bytes <= model.plan.peak_memory <= memory
 
 
-def test_llama_8b_takes_a_row_of_131072_tokens_in_22_gib(tmp_path):
+def test_a_row_of_131072_tokens_fits_both_budgets_and_its_plan_opens_again(tmp_path):
     from bench.gpu.adapters import JOBS, Setup, build
 
-    setup = Setup(JOBS["8b-long"].case, None, 1, toy=False)
+    setup = Setup(JOBS["8b-long"].case, 8, 1, toy=False)
     model = build(JOBS["8b-long"], setup)
     solve = functools.partial(autopar.solve, model, "h100:1", setup.batch(model.config), precision="bf16")
-    plan = solve(memory="22GiB", host_memory="60GiB", outputs=["loss"])
-    assert plan.peak_memory <= 22 * GIB and 32 * GIB < plan.offloaded["activations"] < plan.host_memory <= 60 * GIB
+    plan = solve(memory="16GiB", host_memory="15GiB", outputs=["loss"])
+    assert plan.peak_memory <= 16 * GIB and 6 * GIB < plan.offloaded["activations"] < plan.host_memory <= 15 * GIB
     assert {block.recompute for block in plan.blocks[1:-1]} == {"layers", "all"}
     plan.save(tmp_path / "plan.json")
     assert solve(plan=tmp_path / "plan.json").blocks == plan.blocks
