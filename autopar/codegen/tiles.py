@@ -9,12 +9,13 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache
 from itertools import groupby
 
 from autopar.codegen.code import Instruction, OperatorRun, Register, Segment
 from autopar.codegen.lower import Target, invoke
+from autopar.ir.graph import TensorMeta
 from autopar.ir.layout.convert import Cut, Step, localize
 from autopar.ir.layout.sizes import product
 from autopar.ir.layout.spec import ShardingSpec
@@ -22,7 +23,7 @@ from autopar.ops.kernels import tiles as kernels
 from autopar.ops.kernels.library import wide
 from autopar.ops.rules.algorithm import Work
 from autopar.ops.rules.options import Option
-from autopar.space.nodes import Op, Slot, Value
+from autopar.space.nodes import Op, Slot
 from autopar.space.recompute import elements
 from autopar.space.tiles import TILES, tiled_option
 
@@ -62,6 +63,7 @@ class _Tiler:
         self._space, self._blocks = target.space, blocks
         self._targets = [target.for_tile(index) for index in range(TILES)]
         self._option = cache(lambda op, option: tiled_option(self._space.factors, op, option, self._space.mesh))
+        self._cut = cache(self._find_cut)
         self._reads = Counter(r for segment in segments for each in segment.instructions for r in each.inputs)
         for segment in segments:
             self._reads.update([*segment.exports.values(), *(resharding.source for resharding in segment.reductions)])
@@ -87,7 +89,7 @@ class _Tiler:
                 return False
             run.inside.append((first, option))
             for value, register in ((value, call.results[value.index]) for value in op.values()):
-                if register and self._cut(value, option.outputs[value.index], 0):
+                if register and self._cut(value.meta, option.outputs[value.index], 0):
                     run.tiled[register] = option.outputs[value.index]
                 else:
                     run.late.add(register)
@@ -143,7 +145,7 @@ class _Tiler:
             op, call = _invocation(first)
             operands = []
             for value, whole, spec in zip(op.operands, call.inputs, option.inputs, strict=True):
-                if (whole, spec) not in tiles and (cut := self._cut(value, spec, index)):
+                if (whole, spec) not in tiles and (cut := self._cut(value.meta, spec, index)):
                     tile = tiles[whole, spec] = target.register(value.meta, spec)
                     tile.is_dense = False
                     tile.view_of = whole.owner if cut.outer == 1 and math.prod(whole.shape[: cut.dim]) == 1 else None
@@ -152,14 +154,16 @@ class _Tiler:
                 operands.append(tiles.get((whole, spec), whole))
             salt = None if call.salt is None else call.salt + ((index + 1) << 48)
             parts, results = invoke(target, op, option, operands, call.role, first.block, salt)
-            work += (replace(part, option=first.option, tile=option) for part in parts)
+            for part in parts:
+                part.option, part.tile = first.option, option
+            work += parts
             for value in op.values():
                 result, made, spec = call.results[value.index], results[value.index], option.outputs[value.index]
                 assert result is not None and made is not None
                 tiles[result, spec] = made
                 if result in needed:
                     place = writes if result in run.tiled else work
-                    place.append(self._collect(first, made, result, self._cut(value, spec, index), index, so_far))
+                    place.append(self._collect(first, made, result, self._cut(value.meta, spec, index), index, so_far))
         return [*cuts, *work, *writes]
 
     def _collect(
@@ -180,9 +184,9 @@ class _Tiler:
             op=first.op, option=first.option, work=Work(moved_bytes=moved_bytes),
         )  # fmt: skip
 
-    def _cut(self, value: Value, spec: ShardingSpec, index: int) -> Cut | None:
+    def _find_cut(self, meta: TensorMeta, spec: ShardingSpec, index: int) -> Cut | None:
         """Where a tile lies in the rank's tensor; ``None`` if that has no positions."""
-        target, meta = self._targets[index], value.meta
+        target = self._targets[index]
         step = Step("slice", len(target.mesh) - 1, ShardingSpec.replicated(meta.ndim), spec)
         cut = localize(step, meta.shape, target.mesh, target.coordinate).part
         return cut if isinstance(cut, Cut) else None
