@@ -177,6 +177,7 @@ def with_hook(model):
 
 
 ALL, BACKWARD, NONE = (True, True), (False, True), (False, False)
+FUTURE = torch.full((12, 12), -torch.inf).triu(1)
 EAGER = {"attn_implementation": "eager"}
 CASES = {
     "Llama": (lambda: Reading(decoder()), ALL),
@@ -253,6 +254,16 @@ CASES = {
         NONE,
         lambda _: padded_batch([(0, 12), (0, 2)]),
     ),
+    "a stored mask": (lambda: ByHand(lambda *given: hide_keys(*given) + FUTURE), NONE),
+    "a mask of infinities": (
+        lambda: ByHand(lambda *given: hide_keys(*given) + torch.full((12, 12), -torch.inf).triu(1)),
+        NONE,
+    ),
+    "a mask that is subtracted": (
+        lambda: ByHand(lambda *given: hide_keys(*given) - 1e12 * torch.ones(12, 12).triu(1)),
+        NONE,
+    ),
+    "a mask of logarithms": (lambda: ByHand(lambda *given: hide_keys(*given) + torch.ones(12, 12).tril().log()), NONE),
     "keys that are only damped": (lambda: ByHand(lambda *given: hide_keys(*given, -3.0)), NONE),
     "hidden queries": (lambda: ByHand(lambda scores, mask: hide_keys(scores.mT, mask).mT), NONE),
     "another row's mask": (lambda: ByHand(lambda scores, mask: hide_keys(scores, mask.roll(1, 0))), NONE),

@@ -28,7 +28,7 @@ from autopar.passes.editor import is_backward
 from autopar.passes.patterns import match
 from autopar.space.factors import Factors
 from autopar.space.nodes import Nodes, Op, Value
-from autopar.space.padding.marks import SOFTMAXES, hiding_flags, keeps_places, scores_of
+from autopar.space.padding.marks import SOFTMAXES, hiding_flags, keeps_places, other_masks, scores_of
 from autopar.space.padding.mixing import CONVOLUTIONS, MIXING, Results, looks_back
 from autopar.space.padding.ranges import (
     ANY,
@@ -159,13 +159,16 @@ def _with_first_keys(
             return exactly(argument).hides
         return isinstance(found := regions.of(nodes.values[argument]), Padded) and join(found.regions).hides
 
+    def masks(scores: fx.Node) -> list[tuple[fx.Node, bool]]:
+        return [*hiding_flags(scores, hides), *((node, False) for node in other_masks(nodes.joint, scores, hides))]
+
     conditions: dict[tuple[fx.Node, bool | None], Op] = {}
     window = math.inf
     for op in nodes.ops:
         if op.node.target is attention and regions.lengths.varies(op.operands[1].meta.shape[2]):
             settings = settings_of(op.node)
             if scores := scores_of(op.node):
-                conditions.update(dict.fromkeys(hiding_flags(scores, hides), op))
+                conditions.update(dict.fromkeys(masks(scores), op))
             elif settings.hidden is not None and not _has_sink(op.node):
                 groups = filter(None, (settings.query_groups, settings.key_groups))
                 conditions.update(dict.fromkeys(((node, None) for node in groups), op))
@@ -173,7 +176,7 @@ def _with_first_keys(
                 if (settings.pattern.high or 0) < 0 or (settings.low or 0) > 0:
                     return _refusal(op)
         elif op.node.target in SOFTMAXES and regions.lengths.varies(op.result.meta.shape[op.template[0][1] :][:1]):
-            conditions.update(dict.fromkeys(hiding_flags(op.operands[0].node, hides), op))
+            conditions.update(dict.fromkeys(masks(op.operands[0].node), op))
     steps = set(ancestors(node for node, _ in conditions))
     flags = [node for node in fills if node in steps]
     first = Regions(Lengths(dict.fromkeys(symbols, 1)))

@@ -20,7 +20,7 @@ from autopar.passes.editor import is_dim, value
 from autopar.passes.masks import HIDDEN_KEY, MaskTerms
 from autopar.space.nodes import Op, Value
 from autopar.space.padding.facts import PackableCall, Scores, TokenFacts, Tokens
-from autopar.space.padding.marks import SOFTMAXES, hiding_flags, scores_of, terms_of_groups
+from autopar.space.padding.marks import SOFTMAXES, hiding_flags, other_masks, scores_of, terms_of_groups
 from autopar.space.padding.mixing import softmax_along
 from autopar.space.padding.ranges import ANY, FLAG, ZERO, exactly, join
 from autopar.space.padding.regions import (
@@ -104,6 +104,7 @@ def _see_through(facts: TokenFacts, scores: fx.Node, is_square: bool, keys: Size
 
     flags = list(hiding_flags(scores, hides))
     require(flags and all(value(flag).shape[-1:] == (keys,) for flag, _ in flags))
+    require(not other_masks(facts.nodes.joint, scores, hides))
     _ask_for_sight(facts, [_terms(facts, *flag) for flag in flags], is_square)
 
 

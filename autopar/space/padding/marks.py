@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from autopar.ir.graph import Joint
+from autopar.ir.graph import Joint, TensorMeta
 from autopar.ir.packing import Mark, Pick
 from autopar.ops.kernels.attention import attention
 from autopar.ops.kernels.head import head_loss
@@ -26,6 +26,9 @@ SOFTMAXES = (aten._softmax.default, aten._safe_softmax.default)
 _BROADCASTS = (VIEW, aten.unsqueeze.default, aten.expand.default)
 _CARRIERS = (*_BROADCASTS, aten.squeeze.dim, CLONE, CAST)
 _NEGATIONS = (aten.logical_not.default, aten.bitwise_not.default)
+_FLOORS = (aten.maximum.default, aten.clamp_min.default, aten.clamp.default)
+_ADDED = {aten.mm.default: 0, aten.bmm.default: 0, aten.addmm.default: 1, aten.baddbmm.default: 1}
+"""How many of a product's first operands are added to it. The products themselves are taken to hide nothing."""
 _TARGETS = {head_loss: 3, token_scores: 3, pick: 1}
 """Where each loss takes its labels."""
 _SHIFTED = (aten.slice.Tensor, (aten.constant_pad_nd.default, "input", [0, "shift"], "fill"), "dim", "shift", "_")
@@ -149,20 +152,67 @@ def keeps_places(node: Any) -> bool:
 
 def hiding_flags(scores: fx.Node, hides: Callable[[Any], bool]) -> Iterator[tuple[fx.Node, bool]]:
     """The flags by which scores are hidden, each with the value that leaves a score as it is."""
-    pending: list[Any] = [scores]
-    seen = set()
+    return filter(None, (_flag_of(node, hides) for node in _terms_of(scores, hides) if keeps_places(node)))
+
+
+def other_masks(joint: Joint, scores: fx.Node, hides: Callable[[Any], bool]) -> list[fx.Node]:
+    """What may hide scores without such a flag, as a stored causal mask does. A query may then see only padding."""
+
+    def is_mask(node: fx.Node) -> bool:
+        if source := joint.sources.get(node):
+            sizes = [size for size in value(node).shape if size != 1]
+            return source.kind != "parameter" and (len(sizes) > 1 or sizes == [value(scores).shape[-1]])
+        numbers = (abs(x) for x in (*node.args, *node.kwargs.values()) if isinstance(x, int | float))
+        is_scaled = keeps_places(node) or not _floats(node) or node.target is aten.constant_pad_nd.default
+        is_huge = is_scaled and node.target not in _BROADCASTS and any(exactly(-x).hides for x in numbers)
+        return node.target is aten.log.default or is_huge
+
+    def may_hide(node: fx.Node) -> bool:
+        if keeps_places(node):
+            return node.target not in _FLOORS and not _flag_of(node, hides) and is_mask(node)
+        return any(map(is_mask, _reached(node, operands)))
+
+    def operands(node: fx.Node) -> list[fx.Node]:
+        return [x for x in _floats(node)[: _ADDED.get(node.target)] if x not in terms]
+
+    terms = dict.fromkeys(_terms_of(scores, hides))
+    return list(filter(may_hide, terms))
+
+
+def _flag_of(node: Any, hides: Callable[[Any], bool]) -> tuple[fx.Node, bool] | None:
+    name, args = name_of(node), node.args
+    if name == "where" and any(map(hides, args[1:])):
+        return args[0], not hides(args[1])
+    if name == "masked_fill" and hides(args[2]):
+        return args[1], False
+    return (args[hides(args[0])], False) if name == "mul" and any(map(hides, args)) else None
+
+
+def _terms_of(scores: fx.Node, hides: Callable[[Any], bool]) -> Iterator[fx.Node]:
+    """What goes into the scores place by place, but for the flags and their low numbers."""
+
+    def operands(node: fx.Node) -> list[fx.Node]:
+        if not keeps_places(node):
+            return []
+        flag = _flag_of(node, hides)
+        return [x for x in _floats(node) if not ((flag or node.target in _FLOORS) and (hides(x) or x in (flag or ())))]
+
+    return _reached(scores, operands)
+
+
+def _reached(start: fx.Node, operands: Callable[[fx.Node], list[fx.Node]]) -> Iterator[fx.Node]:
+    pending, seen = [start], set()
     while pending:
-        if (node := pending.pop()) in seen or not keeps_places(node):
-            continue
-        seen.add(node)
-        name, args = name_of(node), node.args
-        if name == "where" and any(map(hides, args[1:])):
-            yield args[0], not hides(args[1])
-        elif name == "masked_fill" and hides(args[2]):
-            yield args[1], False
-        elif name == "mul" and any(map(hides, args)):
-            yield args[hides(args[0])], False
-        pending += [x for x in node.all_input_nodes if value(x).dtype.is_floating_point]
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            yield node
+            pending += operands(node)
+
+
+def _floats(node: fx.Node) -> list[fx.Node]:
+    return [
+        x for x in node.all_input_nodes if isinstance(meta := value(x), TensorMeta) and meta.dtype.is_floating_point
+    ]
 
 
 def _is_low(argument: Any) -> bool:
