@@ -7,6 +7,7 @@ from torch import fx
 from autopar.ir.graph import Joint
 from autopar.ir.interpret import ancestors
 from autopar.ops.rules.indexing import INDEXED
+from autopar.ops.rules.letters import aten
 from autopar.space.factors import Factors, Role
 from autopar.space.nodes import Nodes, Op, Value
 
@@ -35,8 +36,8 @@ def couples_rows(joint: Joint) -> bool:
 def holds_rows(joint: Joint, inputs: list[fx.Node]) -> list[bool | None]:
     """Of each input, whether its first dimension runs over the rows of ``joint.rows``.
 
-    It does if calls pair its entries with the rows one to one, and does not if a call sets every entry against every
-    row. Where it never meets the rows, as when it is only summed, the graph does not tell: ``None``.
+    It does if calls pair its entries with the rows one to one or in order, and does not if a call sets every entry
+    against every row. Where it is only summed, or only picks rows, the graph does not tell: ``None``.
     """
     nodes = Nodes(joint)
     factors = Factors(nodes)
@@ -50,7 +51,9 @@ def holds_rows(joint: Joint, inputs: list[fx.Node]) -> list[bool | None]:
             if INDEXED in letters and all(x.op != "placeholder" for x in ancestors(y.node for y in op.operands[1:])):
                 return True
             if letters and any(map(factors.has_rows, op.operands)):
-                found = False
+                if op.node.target is aten.masked_scatter.default:
+                    return True
+                found = False if any(map(factors.has_rows, op.values())) else found
         return found
 
     return list(map(verdict, inputs))

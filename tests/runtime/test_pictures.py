@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import autopar
 from autopar.job.comm.communicator import Comm
-from tests.runtime.tools import assert_close, assert_same, data, own, ranks, twins
+from tests.runtime.tools import assert_close, assert_same, compiled, data, own, ranks, twins, warnings
 
 LENGTH, PIXELS, WIDTH = 12, 512, 4
 
@@ -67,3 +67,20 @@ def test_under_other_layouts():
     for strategy in ("zero3", "tp+zero3", *map(autopar.strategies.random, range(3))):
         plain, model = twins(Captioner(), (2, 2), batch="local", batch_dims={"pictures": 0}, strategy=strategy)
         _train(plain, model, [4, 0, 1, 0, 2], [2, 1, 1, 1])
+
+
+class Picking(Captioner):
+    def forward(self, tokens, pictures):
+        places = (tokens == 0).flatten().cumsum(0).view_as(tokens) - 1
+        return self.head(self.embed(tokens) + self.look(pictures).view(-1, WIDTH)[places]).square().mean()
+
+
+@ranks(2)
+def test_one_prompt_for_all_pictures_is_no_table():
+    options = {"batch": "local", "batch_dims": {"pictures": 0}, "strategy": "ddp"}
+    plain, model = twins(Captioner(), **options)
+    for in_rows in ([1, 1, 1, 1], [3, 2, 0, 0]):
+        _train(plain, model, in_rows, [2, 2])
+    with warnings() as messages:
+        compiled(Picking(), **options)(torch.tensor([[0, 0, 1]] * 2), data(2, PIXELS, seed=dist.get_rank()))
+    assert dist.get_rank() or any('batch_dims={"tokens": 0}' in message for message in messages)
