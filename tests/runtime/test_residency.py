@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn, optim
+from torch.distributed.tensor import distribute_tensor
 
 import autopar
 from autopar.base.notes import on_device
@@ -181,3 +182,15 @@ def test_a_copy_is_not_renewed_under_a_call_that_needs_it():
         results.append((x.grad, later))
     for theirs, ours in zip(*results, strict=True):
         assert_close(ours, theirs)
+
+
+@ranks(2)
+def test_a_write_to_the_dtensor_that_was_assigned_is_seen():
+    losses = []
+    for model in with_and_without_copies(stack()):
+        weight = next(model.parameters())
+        given = weight.data = distribute_tensor(data(16, 8), weight.device_mesh, weight.placements)
+        backward(model, 0)
+        given.mul_(0.5)
+        losses.append(backward(model, 0))
+    assert_close(*losses)

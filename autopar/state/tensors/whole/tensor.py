@@ -112,7 +112,9 @@ class WholeDTensor(Whole, CellTensor):  # type: ignore[misc]
         ranks.before_use(value)
         value = value.full_tensor() if isinstance(value, WholeView) else value
         local = ranks.part_for(value if value.layout is torch.strided else value.to_dense(), self, doing, first_wins)
-        return local if local is local_of(value) and local.is_contiguous() else self._copy_of(local)
+        if local is not local_of(value) or not local.is_contiguous():
+            return self._copy_of(local)
+        return local if isinstance(value, CellTensor) else local.detach()  # So that ``is_lent`` sees its other owner.
 
     def _copy_of(self, local: Tensor) -> Tensor:
         if local.is_cpu and self.device_mesh.device_type != "cpu":
