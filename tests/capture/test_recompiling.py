@@ -193,6 +193,24 @@ def test_a_buffer_is_refilled_before_backward():
 
 
 @ranks(2)
+def test_a_buffer_is_refilled_before_forward_runs_again():
+    def forward(self, x):
+        y = self.linear(x + self.count + self.table[:6])
+        return {"loss": y.mean(), "other": y.square().sum()}
+
+    def script(module):
+        for array in (module.count.numpy, lambda table=module.table.numpy(): table):  # noqa: B008
+            loss = module(rows())["other"]
+            array().fill(3)
+            loss.backward(retain_graph=True)
+            loss.backward()
+
+    model = Small(forward)
+    model.register_buffer("table", torch.zeros(2**19))
+    on_both(*twins(model), script)
+
+
+@ranks(2)
 def test_an_input_may_be_a_tensor_of_the_model():
     def forward(self, x):
         own, bias = self.count, self.linear.bias

@@ -155,6 +155,21 @@ class CompiledCall:
         self.inputs = [node.name for node in trace.inputs]
         self.input_updates = {i: update_key(n.name) for i, n in enumerate(trace.inputs) if n in joint.updates}
         self.input_gradients = {i: gradient_key(n.name) for i, n in enumerate(trace.inputs) if n in joint.gradients}
+        self.outputs = [output_key(index) for index in range(len(joint.outputs))]
+        self.differentiable = [index for index, flag in enumerate(trace.requires_grad) if flag]
+        self.scalars = frozenset(i for i in self.differentiable if not joint.outputs[i].meta["value"].shape)
+        self.tangents = {index: node.name for index, node in joint.tangents.items()}
+        self._list_tensors()
+
+        self._getters = [get for node, get in trace.state.items() if joint.sources[node].kind == "parameter"]
+        self._masters: list[Any] = [get() for get in self._getters]
+        self._storage, self._checked = self._present_storage(), masters.changes()
+        self._group_gradients()
+        self.siblings = Siblings([self], self)
+
+    def _list_tensors(self) -> None:
+        """The model's tensors, and the form in which the program gets each."""
+        trace, joint, device = self.trace, self.trace.joint, self.part.context.comm.device
         self.tensors = [
             ModelTensor(
                 node.name,
@@ -165,12 +180,18 @@ class CompiledCall:
             )
             for node, get in trace.state.items()
         ]
-        self.offloaded = {name for name, parameter in result.plan.params.items() if parameter.offload}
+        self.offloaded = {name for name, parameter in self.plan.params.items() if parameter.offload}
         """The program waits for the update of each of these itself, where it loads it."""
-        kept = {node.name for node in trace.unsaved} & program.read_by_backward()
+        kept = {node.name for node in trace.unsaved} & self.program.read_by_backward()
         self.copied = [number for number, each in enumerate(self.tensors) if each.update or each.key in kept]
         """Numbers of ``tensors`` whose old values backward needs, although they may be overwritten by then."""
-        params, copied = result.plan.params, {self.tensors[number].key for number in self.copied}
+        self.refillable = [
+            number
+            for number, (node, get) in enumerate(trace.state.items())
+            if node in trace.unsaved and number not in self.copied and any(trace.requires_grad) and get().is_cpu
+        ]
+        """The other buffers that autograd would not keep, on the host. Only a second run of forward reads them."""
+        params, copied = self.plan.params, {self.tensors[number].key for number in self.copied}
         self.cast = {
             node.name: node.meta["value"].dtype
             for node in trace.state
@@ -182,14 +203,12 @@ class CompiledCall:
             kind: [trace.state[node] for node in trace.compared if joint.sources[node].kind == kind]
             for kind in ("parameter", "buffer")
         }
-        self.outputs = [output_key(index) for index in range(len(joint.outputs))]
-        self.differentiable = [index for index, flag in enumerate(trace.requires_grad) if flag]
-        self.scalars = frozenset(i for i in self.differentiable if not joint.outputs[i].meta["value"].shape)
-        self.tangents = {index: node.name for index, node in joint.tangents.items()}
 
+    def _group_gradients(self) -> None:
+        trace, joint, part = self.trace, self.trace.joint, self.part
         used = {*joint.outputs, *joint.updates, *joint.updates.values(), *joint.gradients, *joint.gradients.values()}
         trained = {n.name: (s.name, n) for n, s in joint.sources.items() if n in trace.state and s.requires_grad}
-        groups = [[trained[key][0] for key in group if key in trained] for group in program.gradients]
+        groups = [[trained[key][0] for key in group if key in trained] for group in self.program.gradients]
         self.group_of = {name: number for number, group in enumerate(groups) for name in group}
         self.gradient_keys = {name: gradient_key(key) for key, (name, _) in trained.items()}
         rest = [n for n, node in trained.values() if n not in self.group_of and (node.users or node in used)]
@@ -197,18 +216,13 @@ class CompiledCall:
         self.deliveries = [[number_of[name] for name in group] for group in (*filter(None, groups), rest)]
         """Numbers of ``tensors``, grouped as backward finishes their gradients. The last group gets them only if
         backward starts from other outputs than expected."""
-
-        self._getters = [get for node, get in trace.state.items() if joint.sources[node].kind == "parameter"]
-        self._masters: list[Any] = [get() for get in self._getters]
-        self._storage, self._checked = self._present_storage(), masters.changes()
         self._trained: list[Any] = [self.tensors[number_of[name]].get() for name in self.group_of]
-        is_planned = bool(part.name) or request.load.accumulates or context.options.accumulation > 1
+        is_planned = bool(part.name) or self.request.load.accumulates or part.context.options.accumulation > 1
         on_device = (
             local_of(p) for name, p in zip(self.group_of, self._trained, strict=True) if name not in self.offloaded
         )
         self.gradient_bytes = 0 if is_planned else sum(local.nbytes for local in on_device)
         """What gradients that exist already would add to the plan's peak, at most."""
-        self.siblings = Siblings([self], self)
 
     @functools.cached_property
     def reads_order(self) -> bool:

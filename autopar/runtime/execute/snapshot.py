@@ -21,6 +21,13 @@ from autopar.state.tensors.dtensors import local_of
 
 _LEASE = "#lease"
 
+_SMALL_BYTES = 1 << 20
+
+
+def _may_change_unseen(buffer: Tensor) -> bool:
+    """Memory that NumPy shares cannot be resized. A small buffer is cheap to copy, and NumPy may yet get it."""
+    return buffer.nbytes <= _SMALL_BYTES or not buffer.untyped_storage().resizable()
+
 
 class Snapshot:
     """It copies what forward or the caller may overwrite, and watches the rest for changes."""
@@ -31,7 +38,8 @@ class Snapshot:
         self.tensors: list[Tensor] = [tensor.get() for tensor in compiled.tensors]
         self._inputs = [self._enter(index, leaf) for index, leaf in enumerate(leaves)]
         self._updated = [pair for pair in zip(compiled.tensors, self.tensors, strict=True) if pair[0].update]
-        self._copied = {compiled.tensors[n].name: local_of(self.tensors[n]).detach().clone() for n in compiled.copied}
+        copied = [*compiled.copied, *(n for n in compiled.refillable if _may_change_unseen(self.tensors[n]))]
+        self._copied = {compiled.tensors[n].name: local_of(self.tensors[n]).detach().clone() for n in copied}
         self._watched: list[tuple[str, Tensor, int]] = []
         self._draws: Any = None
 
