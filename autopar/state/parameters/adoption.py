@@ -159,15 +159,14 @@ def _conform(parameter: Any, comm: Comm, dtype: torch.dtype) -> None:
 def _starting_on_host(parameters: list[nn.Parameter], comm: Comm, options: Options) -> set[int]:
     """The ids of those whose shards wait for their plan in host memory, because the device may have no room.
 
-    The host may lack room too, so frozen weights fill half of the device first.
+    The host may lack room too, so frozen weights fill half of the device first, or more if its budget is short.
     """
     if comm.device.type != "cuda" or options.offload is not None:
         return {id(p) for p in parameters if options.offload}
     sizes = {p: p.numel() * master_dtype(p, options).itemsize / comm.size for p in parameters}
-    room_bytes = (
-        options.memory or comm.broadcast_object(torch.cuda.get_device_properties(comm.device).total_memory)
-    ) / 2
-    if sum(sizes.values()) <= room_bytes:
+    budget = options.memory or comm.broadcast_object(torch.cuda.get_device_properties(comm.device).total_memory)
+    if (size_bytes := sum(sizes.values())) <= budget / 2:
         return set()
+    room_bytes = min(max(budget / 2, size_bytes - (options.host_memory or size_bytes)), 0.9 * budget)
     frozen_so_far = accumulate(size * (not p.requires_grad) for p, size in sizes.items())
     return {id(p) for p, total in zip(sizes, frozen_so_far, strict=True) if p.requires_grad or total > room_bytes}
