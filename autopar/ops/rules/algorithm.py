@@ -107,7 +107,7 @@ class Expansion:
     def _append(self, part: Part) -> list[PartResult | None]:
         self.parts.append(part)
         first, self._count = self._count, self._count + len(part.results)
-        return [meta and PartResult(number) for number, meta in enumerate(part.results, first)]
+        return [PartResult(number) if meta else None for number, meta in enumerate(part.results, first)]
 
 
 @dataclass(frozen=True, eq=False)

@@ -42,7 +42,8 @@ class Rounding:
         if not enough:
             best = sizes[0] if self._uses else sizes[-1]
         else:
-            best = next((size for size in enough if self._uses[size] == 1), None) or self._repaying(sizes, enough[0])
+            used_once = [size for size in enough if self._uses[size] == 1]
+            best = used_once[0] if used_once else self._repaying(sizes, enough[0])
         self._uses[best] = self._uses.get(best, 0) + 1
         return [best, sizes[-1]]
 
