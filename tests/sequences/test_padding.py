@@ -130,6 +130,15 @@ def hide_future(scores, mask, diagonal=1):
     return hide_keys(scores, mask).masked_fill(torch.ones(12, 12, dtype=torch.bool).triu(diagonal), -1e9)
 
 
+class FrozenMask(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.future = nn.Parameter(FUTURE.clamp(min=-1e30), requires_grad=False)
+
+    def forward(self, scores, mask):
+        return hide_keys(scores, mask) + self.future
+
+
 def weighted_mean(x, mask):
     return (x.sum(-1).masked_fill(mask.squeeze(-1) == 0, -1e9).softmax(-1)[..., None] * x).sum(1)
 
@@ -255,6 +264,7 @@ CASES = {
         lambda _: padded_batch([(0, 12), (0, 2)]),
     ),
     "a stored mask": (lambda: ByHand(lambda *given: hide_keys(*given) + FUTURE), NONE),
+    "a frozen mask": (lambda: ByHand(FrozenMask()), NONE),
     "a mask of infinities": (
         lambda: ByHand(lambda *given: hide_keys(*given) + torch.full((12, 12), -torch.inf).triu(1)),
         NONE,

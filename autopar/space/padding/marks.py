@@ -14,7 +14,7 @@ from autopar.ops.kernels.attention import attention
 from autopar.ops.kernels.head import head_loss
 from autopar.ops.kernels.losses import pick
 from autopar.ops.kernels.scores import token_scores
-from autopar.ops.rules.letters import aten
+from autopar.ops.rules.letters import aten, ops
 from autopar.passes.attention import settings_of
 from autopar.passes.editor import is_dim, value
 from autopar.passes.masks import HIDDEN_KEY, HIDDEN_QUERY, MaskReader, MaskTerms
@@ -27,8 +27,8 @@ _BROADCASTS = (VIEW, aten.unsqueeze.default, aten.expand.default)
 _CARRIERS = (*_BROADCASTS, aten.squeeze.dim, CLONE, CAST)
 _NEGATIONS = (aten.logical_not.default, aten.bitwise_not.default)
 _FLOORS = (aten.maximum.default, aten.clamp_min.default, aten.clamp.default)
-_ADDED = {aten.mm.default: 0, aten.bmm.default: 0, aten.addmm.default: 1, aten.baddbmm.default: 1}
-"""How many of a product's first operands are added to it. The products themselves are taken to hide nothing."""
+_ADDED = {**dict.fromkeys(ops("mm bmm embedding"), 0), **dict.fromkeys(ops("addmm baddbmm"), 1)}
+"""How many of a layer's first operands are added to it. The layers themselves are taken to hide nothing."""
 _TARGETS = {head_loss: 3, token_scores: 3, pick: 1}
 """Where each loss takes its labels."""
 _SHIFTED = (aten.slice.Tensor, (aten.constant_pad_nd.default, "input", [0, "shift"], "fill"), "dim", "shift", "_")
@@ -161,7 +161,8 @@ def other_masks(joint: Joint, scores: fx.Node, hides: Callable[[Any], bool]) -> 
     def is_mask(node: fx.Node) -> bool:
         if source := joint.sources.get(node):
             sizes = [size for size in value(node).shape if size != 1]
-            return source.kind != "parameter" and (len(sizes) > 1 or sizes == [value(scores).shape[-1]])
+            is_learnt = source.kind == "parameter" and source.requires_grad
+            return not is_learnt and (len(sizes) > 1 or sizes == [value(scores).shape[-1]])
         numbers = (abs(x) for x in (*node.args, *node.kwargs.values()) if isinstance(x, int | float))
         is_scaled = keeps_places(node) or not _floats(node) or node.target is aten.constant_pad_nd.default
         is_huge = is_scaled and node.target not in _BROADCASTS and any(exactly(-x).hides for x in numbers)
