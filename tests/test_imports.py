@@ -69,3 +69,14 @@ def test_no_module_lies_outside_the_rooms_and_strategies_keeps_its_path():
 def test_every_export_loads_and_is_known_to_type_checkers(name):
     assert getattr(autopar, name) is not None
     assert f"import {name} as {name}\n" in (ROOT / "autopar" / "__init__.py").read_text()
+
+
+def test_no_module_takes_the_place_of_a_name_in_its_package():
+    """Importing ``a.b`` sets ``b`` in ``a``, over whatever the package's own code means by it."""
+    for path in (each for each in FILES if each.name == "__init__.py"):
+        package, names = ".".join(path.parent.relative_to(ROOT).parts), set()
+        for node in ast.parse(path.read_text()).body:
+            if isinstance(node, ast.ImportFrom) and node.module != package:
+                names.update(alias.asname or alias.name for alias in node.names)
+            names.add(getattr(node, "name", None))
+        assert not names & {each.stem for each in path.parent.iterdir()}, package

@@ -20,14 +20,6 @@ from autopar.ops.kernels.attention import TENSORS
 from autopar.ops.kernels.scans import SCANS
 from autopar.ops.rules.letters import argument, aten, operand_names
 from autopar.space.nodes import Op, Value
-from autopar.space.padding.attention import (
-    SOFTMAX_CALLS,
-    follow_attention,
-    follow_mask,
-    follow_scores,
-    follow_softmax,
-    softmax_axis,
-)
 from autopar.space.padding.facts import PackableCall, TokenFacts, Tokens
 from autopar.space.padding.marks import Marks
 from autopar.space.padding.mixing import MIXING
@@ -38,6 +30,14 @@ from autopar.space.padding.regions import (
     axis_of,
     require,
     spot_of,
+)
+from autopar.space.padding.scores import (
+    SOFTMAX_CALLS,
+    follow_attention,
+    follow_mask,
+    follow_scores,
+    follow_softmax,
+    softmax_axis,
 )
 
 
