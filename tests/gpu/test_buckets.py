@@ -7,13 +7,13 @@ from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
+from autopar.strategies import manual
 
 import autopar
 from autopar.codegen import buckets
 from autopar.frontends.check import check_here
 from autopar.job.comm.communicator import Comm
 from autopar.job.comm.transports import packed
-from autopar.strategies import manual
 from bench.sweep_models import build
 from tests.gpu.nccl import on_nccl_ranks
 from tests.ranks import on_ranks
@@ -34,11 +34,11 @@ def check():
         torch.testing.assert_close(channel.all_gather(list(own), cuts, wire), [x.to(wire) for x in wholes])
         sums = channel.reduce_scatter(list(wholes), cuts, wire, torch.float32)
         torch.testing.assert_close(sums, [x.to(wire).float() * 2 for x in own])
-        owned = [number != 2 for number in range(len(wholes))]
+        owned = [number != 2 + 4 * rank for number in range(len(wholes))]
         given = [x.clone() for x in wholes]
         sums = channel.all_reduce(list(given), owned, wire, torch.float32)
         torch.testing.assert_close(sums, [x.to(wire).float() * 2 for x in wholes])
-        assert sums[0] is given[0] and torch.equal(given[2], wholes[2])
+        assert sums[0].is_set_to(given[0]) and torch.equal(given[2 + 4 * rank], wholes[2 + 4 * rank])
 
 
 def test_a_bucket_of_large_and_small_tensors():

@@ -90,20 +90,25 @@ class PackedChannel(Channel):
     def all_reduce(
         self, xs: list[Tensor], owned: Sequence[bool], wire: torch.dtype, dtype: torch.dtype
     ) -> list[Tensor]:
-        least, numbers = ALONE_BYTES * (len(xs) > 1), range(len(xs))
-        sums = {n: xs[n] for n in numbers if owned[n] and is_plain(xs[n], wire) and xs[n].nbytes >= least}
-        buffers, pack = [x.view(-1) for x in sums.values()], [n for n in numbers if n not in sums]
-        widths, shapes = [xs[n].numel() for n in pack], [xs[n].shape for n in pack]
-        reusable = [xs[n] if owned[n] and is_plain(xs[n], dtype) else None for n in pack]
-        scale = self._scale(_of(xs, pack), wire)
-        if pack:
-            buffers.append(xs[0].new_empty(sum(widths), dtype=wire))
-            _copy(slots(buffers[-1], _of(xs, pack)), _of(xs, pack), scale)
+        widths, shapes, scale = [x.numel() for x in xs], [x.shape for x in xs], self._scale(xs, wire)
+        # Strides and ownership may differ among ranks, so only sizes decide what travels together.
+        small = [number for number, width in enumerate(widths) if width * wire.itemsize < ALONE_BYTES]
+        packs = [small] * bool(small) + [[number] for number in sorted({*range(len(xs))} - {*small})]
+        reusable = [x if mine and is_plain(x, dtype) else None for x, mine in zip(xs, owned, strict=True)]
+        totals = []
+        for pack in packs:
+            if len(pack) == scale == 1 and owned[pack[0]] and is_plain(xs[pack[0]], wire):
+                totals.append(xs[pack[0]].view(-1))
+            else:
+                totals.append(xs[0].new_empty(sum(_of(widths, pack)), dtype=wire))
+                _copy(slots(totals[-1], _of(xs, pack)), _of(xs, pack), scale)
         xs.clear()
-        self._group.all_reduce(*buffers)
-        if pack:
-            sums.update(zip(pack, _unpack(buffers[-1], widths, shapes, dtype, scale, reusable), strict=True))
-        return [sums[n].to(dtype) for n in numbers]
+        self._group.all_reduce(*totals)
+        results: dict[int, Tensor] = {}
+        for pack in packs:
+            sums = _unpack(totals.pop(0), _of(widths, pack), _of(shapes, pack), dtype, scale, _of(reusable, pack))
+            results.update(zip(pack, sums, strict=True))
+        return [results[number] for number in range(len(shapes))]
 
     def all_to_all(
         self, xs: list[Tensor], joins: Sequence[Cut], parts: Sequence[Cut], wire: torch.dtype
