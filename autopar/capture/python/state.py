@@ -25,6 +25,7 @@ from autopar.capture.python.guards import MAX_NEST_LENGTH, Guards, is_plain_data
 from autopar.capture.python.holders import MISSING, Access, Holder, StateChanges, difference
 from autopar.capture.python.native import is_console, reason_against
 from autopar.capture.python.reach import Reach, holds_only_values
+from autopar.capture.python.signals import handlers_put_off
 from autopar.capture.python.stand_ins import PYTHON_RANDOM, StandIns
 
 _QUESTIONS = ("are_deterministic_algorithms_enabled", "get_float32_matmul_precision", "is_anomaly_enabled")
@@ -51,7 +52,7 @@ class PythonState:
     def followed(self, model: nn.Module, given: Iterable[Any]) -> Iterator[None]:
         """Follow a call of ``model``. ``given`` is whatever else the call is handed."""
         reach = self.reach
-        with ExitStack() as stack:
+        with handlers_put_off(), ExitStack() as stack:
             for generator in (random, np.random):
                 draws = {key: reach.stand_ins.of(value) for key, value in vars(generator).items()}
                 stack.enter_context(patch.multiple(generator, **difference(vars(generator), draws)[0]))
