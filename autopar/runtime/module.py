@@ -120,7 +120,8 @@ class ParallelModule(Wrapper):
     def train(self, mode: bool = True) -> Self:
         """Trainers call it at every step, while the device waits. Mostly it has nothing to do."""
         modules = self._context.tree.modules()
-        is_plain = {kind.train for kind in set(map(type, modules))} <= self._context.plain_trains
+        kinds: set[type[nn.Module]] = set(map(type, modules))
+        is_plain = {kind.train for kind in kinds} <= self._context.plain_trains
         if not (is_plain and all([each.training is mode and "train" not in each.__dict__ for each in modules])):
             self.module.train(mode)
         return self
