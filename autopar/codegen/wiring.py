@@ -80,6 +80,7 @@ def wire(target: Target, decisions: Decisions, code: CallCode, is_replayed: bool
         return _local(target, value, decisions.spec(space.held(value)))
 
     results, carries = tuple(_results(space, decisions, chunks)), tuple(_carries(target, decisions, chunks))
+    leaving = [result.meta for result in results] + [carry.meta for carry in carries]
     return Pipeline(
         stages=stages,
         chunks=chunks.count,
@@ -106,7 +107,7 @@ def wire(target: Target, decisions: Decisions, code: CallCode, is_replayed: bool
             for chunk, own in code.chunks.items()
             if not is_replayed  # A recording has its own gathers, and serves one size.
         },
-        narrowed={} if is_replayed else narrowed_pieces(space, code, [each.meta for each in (*results, *carries)]),
+        narrowed={} if is_replayed else narrowed_pieces(space, code, leaving),
     )
 
 

@@ -33,6 +33,7 @@ from autopar.ir import tree
 from autopar.ir.graph import Joint
 from autopar.ir.identity import graph_digest
 from autopar.ir.layout.sizes import Hints, evaluate
+from autopar.ir.layout.spec import coordinate_of
 from autopar.ir.packing import sight_of
 from autopar.ir.padding import PaddingProof
 from autopar.ir.program import Program
@@ -213,7 +214,7 @@ class MeshCompiler:
         comm, joint = self._comm, trace.joint
 
         def generate() -> Program:
-            coordinate = tuple(map(int, np.unravel_index(comm.index, plan.layout_mesh)))
+            coordinate = coordinate_of(comm.index, plan.layout_mesh)
             return planner.make_program(joint, plan, options, coordinate, comm.device)
 
         with torch.autocast(comm.device.type, enabled=False):

@@ -21,6 +21,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from autopar.base.compat.groups import mesh_of_groups
 from autopar.base.errors import OptionError, RankMismatchError
+from autopar.ir.layout.spec import coordinate_of
 from autopar.job.comm import agreement
 from autopar.job.comm.communicator import Comm
 from autopar.job.rendezvous import connecting, host_identity, meet, member_group, new_store
@@ -97,7 +98,7 @@ def _mesh(device_type: str, ranks: tuple[int, ...], shape: tuple[int, ...], back
     key = (world, device_type, ranks, shape)
     if key not in _meshes:
         grid = np.reshape(ranks, shape)
-        own: Any = np.unravel_index(ranks.index(dist.get_rank()), shape)
+        own: Any = coordinate_of(ranks.index(dist.get_rank()), shape)
         lines = [grid[(*own[:axis], slice(None), *own[axis + 1 :])].tolist() for axis in range(len(shape))]
         groups = [
             world if len(line) == world.size() and backend == dist.get_backend() else member_group(line, backend)

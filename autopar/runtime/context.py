@@ -29,6 +29,7 @@ from autopar.plan.options import Options
 from autopar.runtime.budget import Backlog
 from autopar.runtime.interface import Compiled, Compiler
 from autopar.runtime.measure.meter import Meter
+from autopar.state.optim.guards import parameters_of
 from autopar.state.parameters import adoption, copies, gradients, masters, unfilled
 from autopar.state.tensors.dtensors import local_of
 from autopar.state.tensors.whole import ranks
@@ -232,7 +233,7 @@ class ModelPart:
 
 
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
-    first = next((p for group in optimizer.param_groups for p in group["params"] if isinstance(p, WholeDTensor)), None)
+    first = next((p for p in parameters_of(optimizer) if isinstance(p, WholeDTensor)), None)
     if first is None:
         return
     arbiter_of(Comm.of(first.device_mesh)).steps += 1
@@ -240,5 +241,5 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
         context.meter.end_update(optimizer)
     # Fused and foreach steps leave a DTensor's version alone, and a later backward must know that it has changed.
     if any(context.backlog.calls or context.has_run_python for context in _contexts):
-        stepped = (p for group in optimizer.param_groups for p in group["params"])
+        stepped = parameters_of(optimizer)
         torch.autograd.graph.increment_version([p for p in stepped if masters.is_claimed(p) and p.grad is not None])

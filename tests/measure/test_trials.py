@@ -160,7 +160,7 @@ def test_packed_tokens_are_timed_as_they_come():
         model = compiled(llama(use_cache=False), tune=1, **options)
         model(input_ids=tokens, attention_mask=mask, labels=tokens.masked_fill(mask == 0, -100)).loss.backward()
     assert model.plans[0].measured_step_time > 0 and model.plans[0].decisions["widths"]
-    assert not [call for call in complaints.call_args_list if "Rehearsing" in call.args[0]]
+    assert not [call for call in complaints.call_args_list if "dry run" in call.args[0]]
 
 
 def build():

@@ -1,4 +1,4 @@
-"""Decide, for each call of a model, whether its segments run as they are, rehearse, are recorded, or are replayed.
+"""Decide, for each call of a model, whether its segments run as they are, warm up, are recorded, or are replayed.
 
 A call's segments are recorded in one pool in the order in which they run, all micro-batches included, so a replay uses
 memory just as the call did. One call at a time has the pool; another that begins meanwhile runs as it is.
@@ -17,7 +17,7 @@ from torch import Tensor, cuda, fx
 
 from autopar.base.compat.graphs import borrowed, is_observed
 from autopar.codegen.replay.recorder import CallRecorder, Recording
-from autopar.codegen.replay.segment import Rehearsal, Replayable, form_of
+from autopar.codegen.replay.segment import Replayable, WarmUp, form_of
 from autopar.codegen.replay.tape import Pool
 from autopar.ir.program import REPLAY, State, is_saved
 from autopar.job.comm.communicator import Comm
@@ -25,7 +25,7 @@ from autopar.job.comm.communicator import Comm
 MAX_RECORDED_SHAPES = 32
 _MAX_COUNTED_SHAPES = 1024
 _PATIENCE = 2
-"""Shapes other than the first are rehearsed after so many calls. Each recording that is given up doubles it."""
+"""Shapes other than the first are warmed up after so many calls. Each recording that is given up doubles it."""
 
 _logger = logging.getLogger("autopar")
 _pools: weakref.WeakValueDictionary[torch.device, Pool] = weakref.WeakValueDictionary()
@@ -39,11 +39,11 @@ class _Script:
     setbacks: int = 0
     saved_bytes: int = 0
     """What the first segment of a packed call leaves for backward."""
-    rehearsals: list[Rehearsal] = field(default_factory=list)
+    warm_ups: list[WarmUp] = field(default_factory=list)
     recordings: list[Recording] = field(default_factory=list)
 
     def start_again(self) -> None:
-        self.rehearsals, self.recordings = [], []
+        self.warm_ups, self.recordings = [], []
         self.calls_to_wait = _PATIENCE**self.setbacks - 1
         self.setbacks += 1
 
@@ -54,33 +54,33 @@ class _ScriptedCall:
     def __init__(self, script: _Script, pool: Pool, is_packed: bool) -> None:
         self._is_packed = is_packed
         self._script, self._pool, self._position = script, pool, 0
-        self._recordings, self._rehearsals = script.recordings, script.rehearsals
+        self._recordings, self._warm_ups = script.recordings, script.warm_ups
         self._has_played = False
         self.run = (
             _ScriptedCall._replay
             if script.recordings
             else _ScriptedCall._record
-            if script.rehearsals
-            else _ScriptedCall._rehearse
+            if script.warm_ups
+            else _ScriptedCall._warm_up
         )
         pool.user = weakref.ref(self)
         pool.await_last_call()
         if self.run is _ScriptedCall._record:
             cuda.empty_cache()  # The allocator cannot do so during a capture, when the pool needs room.
-            self._recorder, script.rehearsals = CallRecorder(pool), []
+            self._recorder, script.warm_ups = CallRecorder(pool), []
 
-    def _rehearse(self, segment: Replayable, comm: Comm, state: State) -> None:
-        self._rehearsals.append(Rehearsal(segment, comm, state))
-        if self._is_packed and len(self._rehearsals) == 1:
+    def _warm_up(self, segment: Replayable, comm: Comm, state: State) -> None:
+        self._warm_ups.append(WarmUp(segment, comm, state))
+        if self._is_packed and len(self._warm_ups) == 1:
             saved = (x.untyped_storage() for key, x in state.items() if is_saved(key) and isinstance(x, Tensor))
             self._script.saved_bytes = sum({each.data_ptr(): each.nbytes() for each in saved}.values())
 
     def _record(self, segment: Replayable, comm: Comm, state: State) -> None:
-        rehearsal = self._next(self._rehearsals, segment)
-        if rehearsal is None or not rehearsal.fits(state):
+        warm_up = self._next(self._warm_ups, segment)
+        if warm_up is None or not warm_up.fits(state):
             return self._give_up(segment, comm, state)
         try:
-            recording = self._recorder.record(rehearsal, comm, state, self._script.saved_bytes)
+            recording = self._recorder.record(warm_up, comm, state, self._script.saved_bytes)
         except RuntimeError as error:
             _logger.warning("A part of the model could not be recorded as a CUDA graph, and runs without: %s", error)
             self._script.setbacks = 64
@@ -152,9 +152,9 @@ class _Entrance:
             if len(self.scripts) >= _MAX_COUNTED_SHAPES:
                 return None
             script = self.scripts[shapes] = _Script(_PATIENCE if self.scripts and self._padded is None else 0)
-        if not (script.recordings or script.rehearsals):
+        if not (script.recordings or script.warm_ups):
             script.calls_to_wait -= 1
-            recorded = sum(bool(other.recordings or other.rehearsals) for other in self.scripts.values())
+            recorded = sum(bool(other.recordings or other.warm_ups) for other in self.scripts.values())
             if script.calls_to_wait >= 0 or recorded >= MAX_RECORDED_SHAPES:
                 return None
         return _ScriptedCall(script, pool, self._padded is not None)

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, fx
 
 from autopar.base.compat.graphs import copy_each_
-from autopar.codegen.replay.segment import Rehearsal, callable_of, filled, form_of, is_size
+from autopar.codegen.replay.segment import WarmUp, callable_of, filled, form_of, is_size
 from autopar.codegen.replay.tape import Pool, Tape
 from autopar.ir.program import KEPT, State, is_saved
 from autopar.job.comm.communicator import Comm
@@ -47,13 +47,13 @@ class HostValue:
         self.value = None
 
 
-class Arrival:
+class RecordedTransfer:
     """Stands for ``Pending`` where a transfer is recorded."""
 
     def __init__(self, results: list[Tensor], inputs: list[Tensor], done: torch.cuda.Event | None) -> None:
         self.results, self.inputs, self.done = results, inputs, done
 
-    def start(self, transfer: Transfer, tensors: list[Tensor]) -> Arrival:
+    def start(self, transfer: Transfer, tensors: list[Tensor]) -> RecordedTransfer:
         """It can also stand for the communicator that would start it."""
         return self
 
@@ -66,8 +66,8 @@ class Arrival:
 class Recording:
     """One run of a segment, which can be played on another call's state."""
 
-    def __init__(self, rehearsal: Rehearsal, pool: Pool) -> None:
-        self.segment, self.tape, self.bytes_sent = rehearsal.segment, Tape(pool), 0
+    def __init__(self, warm_up: WarmUp, pool: Pool) -> None:
+        self.segment, self.tape, self.bytes_sent = warm_up.segment, Tape(pool), 0
         self.forms: list[tuple[str, Any]] = []
         self.addresses: list[tuple[str, int]] = []
         self.saved_inputs: list[tuple[str, Any]] = []
@@ -121,14 +121,14 @@ class CallRecorder:
         self._held_to_the_end: list[Any] = []
         self._gathered: dict[int, list[Tensor]] = {}
 
-    def record(self, rehearsal: Rehearsal, comm: Comm, state: State, room_bytes: int = 0) -> Recording:
+    def record(self, warm_up: WarmUp, comm: Comm, state: State, room_bytes: int = 0) -> Recording:
         """It leaves the state as it is. Play the recording, and call ``played``.
 
         The pool gets ``room_bytes`` in large pieces first. Those made for single tensors would not serve larger calls.
         """
-        segment, sent = rehearsal.segment, comm.bytes_sent
-        self._rehearsal, self._segment, self._comm, self._state = rehearsal, segment, comm, state
-        self._recording = recording = Recording(rehearsal, self._pool)
+        segment, sent = warm_up.segment, comm.bytes_sent
+        self._warm_up, self._segment, self._comm, self._state = warm_up, segment, comm, state
+        self._recording = recording = Recording(warm_up, self._pool)
         self._tape = recording.tape
         self._values: dict[fx.Node, Any] = {segment.comm: comm}
         try:
@@ -165,7 +165,7 @@ class CallRecorder:
             recording.forms.append((key, form_of(key, value)))
             if is_size(key):
                 return value
-        if self._rehearsal.has_stayed(key, value):
+        if self._warm_up.has_stayed(key, value):
             recording.addresses.append((key, value.data_ptr()))
             return value
         recording.input_cells.append((key, cell := HostValue()))
@@ -178,7 +178,7 @@ class CallRecorder:
             is_kept = self._segment.reads.get(node.args[0]) == KEPT  # type: ignore[arg-type]
             return self._kept_transfer(node) if is_kept else self._transfer(node)
         first = self._values.get(node.args[0]) if node.args and isinstance(node.args[0], fx.Node) else None
-        if isinstance(first, Arrival):
+        if isinstance(first, RecordedTransfer):
             if first.done is not None:
                 self._tape.wait(first.done)
             return first.results
@@ -205,13 +205,13 @@ class CallRecorder:
             return self._on_host(node)
 
     def _needs_host(self, node: fx.Node) -> bool:
-        if node.meta.get("needs_host") or node in self._rehearsal.on_host:
+        if node.meta.get("needs_host") or node in self._warm_up.on_host:
             return True
         is_recordable = node.target in _CAPTURED_METHODS or getattr(node.target, "is_recordable", False)
         if self._segment.comm in node.all_input_nodes and not is_recordable:
             return True
         operands = (n for n in node.all_input_nodes if not (node.target is seeded and n is node.args[0]))
-        return any(isinstance(self._values[n], HostValue) and n not in self._rehearsal.tensors for n in operands)
+        return any(isinstance(self._values[n], HostValue) and n not in self._warm_up.tensors for n in operands)
 
     def _on_host(self, node: fx.Node) -> HostValue:
         cell, operands = HostValue(), self._arguments(node)
@@ -239,34 +239,34 @@ class CallRecorder:
             self._recording.transfers.append((node, key, transfer))
         return True
 
-    def _transfer(self, node: fx.Node) -> Arrival:
+    def _transfer(self, node: fx.Node) -> RecordedTransfer:
         self._fix(node.args[-1])
         *_, transfer, tensors = self._arguments(node)[0]
         if not transfer.travels:
             self._tape.come_back()
             self._tape.capture()
-            return Arrival(self._comm.run_transfer(transfer, tensors), [], None)
+            return RecordedTransfer(self._comm.run_transfer(transfer, tensors), [], None)
         with self._tape.staying_beside(self._comm.lanes.stream(transfer.role)) as done:
-            return Arrival(self._comm.run_transfer(transfer, list(tensors)), tensors, done)
+            return RecordedTransfer(self._comm.run_transfer(transfer, list(tensors)), tensors, done)
 
-    def _kept_transfer(self, node: fx.Node) -> Arrival:
+    def _kept_transfer(self, node: fx.Node) -> RecordedTransfer:
         """One that serves all micro-batches. The state learns its results too, in case the call goes on unrecorded."""
         kept, _, transfer, _ = self._arguments(node)[0]
         if id(transfer) in self._gathered:
-            return Arrival(self._gathered[id(transfer)], [], None)
+            return RecordedTransfer(self._gathered[id(transfer)], [], None)
         arrival = self._transfer(node)
         self._gathered[id(transfer)] = arrival.results
-        arrived = Arrival(self._tape.borrow(arrival.results), [], None)
+        arrived = RecordedTransfer(self._tape.borrow(arrival.results), [], None)
         self._tape.add_early(lambda: kept.value.start(arrived, transfer, []).wait())
         return arrival
 
     def _fix(self, nodes: Any) -> None:
         """Copy those that are tensors in cells to fixed places."""
         for node in nodes:
-            if isinstance(cell := self._values[node], HostValue) and node in self._rehearsal.tensors:
+            if isinstance(cell := self._values[node], HostValue) and node in self._warm_up.tensors:
                 self._tape.come_back()
                 self._tape.capture()
-                shape, strides, dtype = self._rehearsal.tensors[node]
+                shape, strides, dtype = self._warm_up.tensors[node]
                 like = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
                 self._values[node] = torch.empty_like(like, device=self._pool.device)
                 self._tape.add(partial(cell.move_to, self._tape.borrow(self._values[node])))
@@ -295,7 +295,7 @@ class CallRecorder:
             elif not is_saved(key):
                 recording.handed_out[key] = self._tape.borrow(value)
             else:
-                is_arrival = isinstance(value, Arrival)
-                twin = Arrival(self._tape.borrow(value.results), [], value.done) if is_arrival else None
+                is_arrival = isinstance(value, RecordedTransfer)
+                twin = RecordedTransfer(self._tape.borrow(value.results), [], value.done) if is_arrival else None
                 recording.saved[key] = twin or self._tape.borrow(value)
                 self._owners[id(recording.saved[key])] = value

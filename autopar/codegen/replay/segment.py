@@ -1,4 +1,4 @@
-"""``Replayable``: a segment's graph as replay sees it, and the ``Rehearsal`` that comes before its recording."""
+"""``Replayable``: a segment's graph as replay sees it, and the ``WarmUp`` that comes before its recording."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ def form_of(key: str, value: Any) -> Any:
     return value if is_size(key) else None
 
 
-class Rehearsal:
+class WarmUp:
     """An ordinary run of a segment, which notes what a recording cannot find out, since nothing runs in it."""
 
     def __init__(self, segment: Replayable, comm: Comm, state: State) -> None:
@@ -107,7 +107,7 @@ class Rehearsal:
         return self.segment.form(state) == self._form
 
     def has_stayed(self, key: str, value: Any) -> bool:
-        """Whether an entry is in the same memory as in the rehearsal, as parameters and buffers are."""
+        """Whether an entry is in the same memory as in the warm-up, as parameters and buffers are."""
         known = self._storages.get(key)
         return known is not None and key not in self.segment.changing and known() is value.untyped_storage()
 

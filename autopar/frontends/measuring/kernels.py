@@ -26,6 +26,7 @@ from autopar.codegen.code import Instruction, Register
 from autopar.codegen.emit import needs_host
 from autopar.ir.graph import Joint
 from autopar.ir.layout.sizes import Hints, evaluate
+from autopar.ir.layout.spec import coordinate_of
 from autopar.job.allocator import suit_host_allocator
 from autopar.job.comm import agreement
 from autopar.job.comm.communicator import Comm
@@ -90,7 +91,7 @@ def _sums(comm: Comm, joint: Joint, plan: Plan, options: Options) -> np.ndarray:
 
     A region's time is shared out as its operators' predictions are.
     """
-    coordinate = tuple(map(int, np.unravel_index(comm.index, plan.layout_mesh)))
+    coordinate = coordinate_of(comm.index, plan.layout_mesh)
     instructions, pricing = planner.priced_code(joint, plan, options, coordinate, comm.device)
     walk, kinds = _Walk(joint.hints, comm.device, options.backend == "inductor"), list(vars(Corrections()))
     with disable_dispatch_modes(), torch.no_grad(), torch.autocast(comm.device.type, enabled=False):

@@ -1,7 +1,7 @@
 """``Trials``: a model's plans, each timed on the real mesh with copies of the model's tensors.
 
 The model's own Python never runs, and nothing of it is written to. A rank that ran out of memory among the others
-would leave them waiting in a collective. So each first rehearses a step alone, with collectives that only allocate.
+would leave them waiting in a collective. So each first makes a dry run alone, with collectives that only allocate.
 """
 
 from __future__ import annotations
@@ -27,6 +27,7 @@ from autopar.base.errors import PlanError
 from autopar.base.progress import Phase
 from autopar.ir import tree
 from autopar.ir.layout.sizes import Hints
+from autopar.ir.layout.spec import coordinate_of
 from autopar.ir.program import Program
 from autopar.ir.trace import Trace
 from autopar.job.allocator import suit_host_allocator
@@ -52,7 +53,7 @@ _FEWEST_STEPS, _MOST_STEPS, _ENOUGH_S = 4, 24, 1.0
 _WARM_STEPS = 2
 """The first makes the optimizer's state, and the second records CUDA graphs."""
 _ROOMY_SHARE = 0.5
-"""A plan that takes less of a GPU needs no rehearsal. There, an index that is made up wrongly would end the job."""
+"""A plan that takes less of a GPU needs no dry run. There, an index that is made up wrongly would end the job."""
 _NO_MEMORY = re.compile(r"out of memory|can't allocate memory|bad_alloc|ALLOC_FAILED", re.IGNORECASE)
 _logger = logging.getLogger("autopar")
 
@@ -64,7 +65,7 @@ class Example(NamedTuple):
     batch: Batch | None
 
 
-class _Rehearsed(IntEnum):
+class _DryRun(IntEnum):
     WELL = 0
     WITH_ERROR = 1
     """That may be the fault of its made-up values."""
@@ -152,37 +153,37 @@ class Trials:
         if is_host and share > 1:  # A host that runs out of memory kills the process.
             return None
         planner.adopt_widths(self._trace.joint, plan)
-        program, outcomes = self._generate(plan, self._options), set[_Rehearsed]()
+        program, outcomes = self._generate(plan, self._options), set[_DryRun]()
         if is_host or share > _ROOMY_SHARE:
             is_replayed = self._options.cuda_graphs or plan.settings.get("cuda_graphs")
-            rehearsed = self._generate(plan, replace(self._options, cuda_graphs=False)) if is_replayed else program
-            outcomes.update(agreement.gather(comm, "rehearsing a plan", self._rehearse(comm, plan, rehearsed)))
-        if _Rehearsed.OUT_OF_MEMORY in outcomes:
+            alone = self._generate(plan, replace(self._options, cuda_graphs=False)) if is_replayed else program
+            outcomes.update(agreement.gather(comm, "trying a plan alone", self._dry_run(comm, plan, alone)))
+        if _DryRun.OUT_OF_MEMORY in outcomes:
             return None
         try:
             with self._training(comm, plan, program, has_values=True) as step:
                 return _typical_s(step, comm)
         except Exception as error:
-            if outcomes != {_Rehearsed.WITH_ERROR} and not agreement.is_shared(error):  # It may be this rank's alone.
+            if outcomes != {_DryRun.WITH_ERROR} and not agreement.is_shared(error):  # It may be this rank's alone.
                 comm.abandon(error)
             raise
 
     def _generate(self, plan: Plan, options: Options) -> Program:
-        comm, coordinate = self._comm, tuple(map(int, np.unravel_index(self._comm.index, plan.layout_mesh)))
+        comm, coordinate = self._comm, coordinate_of(self._comm.index, plan.layout_mesh)
         generate = functools.partial(planner.make_program, self._trace.joint, plan, options, coordinate, comm.device)
         return agreement.everywhere(comm, "generating code", generate, PlanError)
 
-    def _rehearse(self, comm: Comm, plan: Plan, program: Program) -> _Rehearsed:
+    def _dry_run(self, comm: Comm, plan: Plan, program: Program) -> _DryRun:
         """The second step is the first that starts with the optimizer's state."""
-        outcome = _Rehearsed.WELL
+        outcome = _DryRun.WELL
         try:
-            with self._training(Comm(comm.mesh, "rehearsal"), plan, program, has_values=False) as step:
+            with self._training(Comm(comm.mesh, "dry run"), plan, program, has_values=False) as step:
                 step()
                 step()
         except Exception as error:
             is_full = isinstance(error, MemoryError | torch.OutOfMemoryError) or _NO_MEMORY.search(str(error))
-            outcome = _Rehearsed.OUT_OF_MEMORY if is_full else _Rehearsed.WITH_ERROR
-            _logger.debug("Rehearsing the plan %s failed: %s", plan.strategy, str(error))
+            outcome = _DryRun.OUT_OF_MEMORY if is_full else _DryRun.WITH_ERROR
+            _logger.debug("The dry run of the plan %s failed: %s", plan.strategy, str(error))
         _free_memory(comm.device)
         return outcome
 

@@ -153,6 +153,11 @@ class ShardingSpec:
         return tuple(pieces(dim, size, mesh, coordinate)[0][1:] for dim, size in zip(self.dims, shape, strict=True))
 
 
+def coordinate_of(index: int, mesh: MeshShape) -> Coordinate:
+    """Of the rank at this place in mesh order."""
+    return tuple(index // math.prod(mesh[axis + 1 :]) % size for axis, size in enumerate(mesh))
+
+
 def empty_shape(ndim: int) -> tuple[int, ...]:
     """The local shape on a stage that does not hold the tensor. A scalar needs a dimension to be empty in."""
     return (0,) * max(ndim, 1)

@@ -19,6 +19,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from autopar.base.errors import OptionError, did_you_mean
+from autopar.ir.layout.spec import coordinate_of
 from autopar.job.comm.transports.channel import Channel
 from autopar.job.comm.transports.groups import MirrorGroup, RealGroup
 from autopar.job.comm.transports.host import Host
@@ -28,8 +29,8 @@ from autopar.job.rendezvous import member_group
 
 Axes: TypeAlias = int | tuple[int, ...] | None
 """One mesh axis, several, or all."""
-Thread: TypeAlias = Literal["training", "background", "rehearsal"]
-"""In a rehearsal nothing travels: each rank acts as if all held what it holds."""
+Thread: TypeAlias = Literal["training", "background", "dry run"]
+"""In a dry run nothing travels: each rank acts as if all held what it holds."""
 
 TRANSPORTS = ("shared", "gloo", "torch")
 """Values of AUTOPAR_TRANSPORT, for CPU tensors: shared memory within a host and gloo messages between hosts; gloo
@@ -46,10 +47,10 @@ class Lanes:
             raise OptionError(f"Rank {dist.get_rank()} is not in the mesh of ranks {list(ranks)}. Pass its own mesh.")
         self.shape: tuple[int, ...] = self._ranks.shape
         self.index = ranks.index(dist.get_rank())
-        self.coordinate = tuple(int(i) for i in np.unravel_index(self.index, self.shape))
+        self.coordinate = coordinate_of(self.index, self.shape)
         self.device = _current_device(mesh.device_type)
         self.transport = _transport()
-        self.backend = "fake" if thread == "rehearsal" else _backend(mesh)
+        self.backend = "fake" if thread == "dry run" else _backend(mesh)
         self.host = None if self.backend == "fake" else _host(dist.group.WORLD, ranks, self.transport, thread)
         self._channels: dict[tuple[str, Axes, str], Channel] = {}
         self._groups: dict[tuple[str, Axes], dist.ProcessGroup] = {}

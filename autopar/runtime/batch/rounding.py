@@ -1,6 +1,6 @@
 """``Rounding``: the few totals of tokens at which a packed program is recorded.
 
-A call is filled up to the nearest of them, and pays for the filler. A new one costs two slow calls: a rehearsal and a
+A call is filled up to the nearest of them, and pays for the filler. A new one costs two slow calls: a warm-up and a
 recording. The first calls record freely. After them a size must have been missed for as long as it would cost.
 """
 

@@ -29,6 +29,7 @@ from autopar.runtime.measure.clock import Spent, clock_of
 from autopar.runtime.measure.profiler import Profiler
 from autopar.runtime.measure.slowness import SLOW, Diagnosis
 from autopar.runtime.measure.stats import Stats, Tally, summarize
+from autopar.state.optim.guards import parameters_of
 
 _PERIOD_S_PER_RANK = 0.025
 """Tallies are told so seldom that this costs under half a percent."""
@@ -140,8 +141,7 @@ class Meter:
     def end_update(self, optimizer: Optimizer) -> None:
         if (is_own := self._updates.get(optimizer)) is None:
             own = set(map(id, self._model.parameters()))
-            stepped = (parameter for group in optimizer.param_groups for parameter in group["params"])
-            is_own = self._updates[optimizer] = not own.isdisjoint(map(id, stepped))
+            is_own = self._updates[optimizer] = not own.isdisjoint(map(id, parameters_of(optimizer)))
         if not is_own or self._step is None:
             return
         if not self._step.calls:  # A second optimizer.

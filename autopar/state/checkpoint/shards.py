@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from autopar.base.errors import CheckpointError
-from autopar.ir.layout.spec import Box, MeshShape, ShardingSpec
+from autopar.ir.layout.spec import Box, MeshShape, ShardingSpec, coordinate_of
 from autopar.job.comm.communicator import Comm
 from autopar.state.checkpoint.files import (
     DTYPE_NAMES,
@@ -76,7 +76,7 @@ class Outgoing:
         candidates = [(spare, layout.stages, n * replicas // _MAX_WRITERS) for n in range(_MAX_WRITERS)]
         chosen = min(candidates, key=self._written_bytes.__getitem__)
         self._written_bytes[chosen] += size_bytes
-        return [int(index) for index in np.unravel_index(chosen[2], spare)]
+        return list(coordinate_of(chosen[2], spare))
 
     def shared_entries(self) -> list[str]:
         """What all ranks write together, and so must agree on."""

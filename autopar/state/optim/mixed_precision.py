@@ -17,12 +17,18 @@ from autopar.base.errors import OptionError
 from autopar.state.optim import guards, steps
 from autopar.state.optim.guards import parameters_of
 from autopar.state.optim.norms import scale_, total_norm
+from autopar.state.optim.updates import in_batches
 from autopar.state.parameters import gradients, ownership
 from autopar.state.parameters.masters import follow, stored_like
 from autopar.state.tensors.dtensors import local_of, wrap_like
 
 _HALF_CHUNKS = 16
 """fp16 parameters are widened to fp32 for the step in about this many parts, to bound the memory that it takes."""
+
+
+def _of_wrapped(name: str) -> Any:
+    """The wrapped optimizer replaces its attributes when it loads a state dict, so they are looked up each time."""
+    return property(lambda self: getattr(self.optimizer, name), lambda self, new: setattr(self.optimizer, name, new))
 
 
 class MixedPrecisionOptimizer(Optimizer):
@@ -62,14 +68,9 @@ class MixedPrecisionOptimizer(Optimizer):
         self.__setstate__({})
         guards.install()
 
-    # The wrapped optimizer replaces these objects when it loads a state dict, so they are looked up each time.
-    param_groups = property(
-        lambda self: self.optimizer.param_groups, lambda self, value: setattr(self.optimizer, "param_groups", value)
-    )  # type: ignore[assignment]
-    state = property(lambda self: self.optimizer.state, lambda self, value: setattr(self.optimizer, "state", value))  # type: ignore[assignment]
-    defaults = property(
-        lambda self: self.optimizer.defaults, lambda self, value: setattr(self.optimizer, "defaults", value)
-    )  # type: ignore[assignment]
+    param_groups = _of_wrapped("param_groups")
+    state = _of_wrapped("state")
+    defaults = _of_wrapped("defaults")
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "step" and not name.endswith("_hooks")}
@@ -145,7 +146,10 @@ class MixedPrecisionOptimizer(Optimizer):
             self.optimizer.step()
             return
         # A stock update treats each parameter alone, so it can run in parts. Hooks run once, with the last.
-        *early, last = _chunks(halves) if type(self.optimizer) in steps.KNOWN else [halves]
+        limit = sum(half.numel() for half in halves) // _HALF_CHUNKS
+        *early, last = (
+            in_batches(halves, lambda half: half.numel(), limit) if type(self.optimizer) in steps.KNOWN else [halves]
+        )
         for chunk in early:
             with self._standing_in(chunk, factor, others=[]):
                 type(self.optimizer).step.__wrapped__(self.optimizer)  # type: ignore[attr-defined]
@@ -186,19 +190,6 @@ def _widened(value: Any, device: torch.device | None = None) -> Any:
         return value
     local = local_of(value).detach().to(device, torch.promote_types(value.dtype, torch.float32))
     return wrap_like(local, value) if isinstance(value, DTensor) else local
-
-
-def _chunks(parameters: Sequence[Tensor]) -> list[list[Tensor]]:
-    limit = max(sum(p.numel() for p in parameters) // _HALF_CHUNKS, *(p.numel() for p in parameters))
-    chunks: list[list[Tensor]] = [[]]
-    filled = 0
-    for parameter in parameters:
-        if filled + parameter.numel() > limit:
-            chunks.append([])
-            filled = 0
-        chunks[-1].append(parameter)
-        filled += parameter.numel()
-    return chunks
 
 
 def _check_positive(**values: Any) -> None:

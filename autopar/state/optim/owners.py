@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from autopar.ir.layout.spec import MeshShape, ShardingSpec
+from autopar.ir.layout.spec import MeshShape, ShardingSpec, coordinate_of
 from autopar.job.comm.communicator import Comm
 from autopar.state.tensors.dtensors import local_of, storage_spec
 
@@ -80,9 +79,7 @@ def _windows(spec: ShardingSpec, shape: tuple[int, ...], mesh: MeshShape) -> lis
 def _is_source(tensor: DTensor, rank: int, owner: int) -> bool:
     """Of the copies of a part, the one that is nearest to the owner is sent."""
     spec, mesh = storage_spec(tensor), tuple(tensor.device_mesh.shape)
-    ours, wanted = (
-        [index // math.prod(mesh[axis + 1 :]) % size for axis, size in enumerate(mesh)] for index in (rank, owner)
-    )
+    ours, wanted = coordinate_of(rank, mesh), list(coordinate_of(owner, mesh))
     if not spec.is_held_at(tuple(wanted)):
         wanted[0] = spec.stages[0]
     return all(a == b for axis, (a, b) in enumerate(zip(ours, wanted, strict=True)) if axis not in spec.split_axes)

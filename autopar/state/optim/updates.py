@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,6 +15,8 @@ from autopar.base.notes import ShardNotes, note
 from autopar.ir.program import UPDATE_BATCH_BYTES
 from autopar.ops.kernels.library import triton_kernels
 from autopar.state.parameters import copies
+
+T = TypeVar("T")
 
 
 @dataclass(slots=True)
@@ -71,7 +73,11 @@ class Update:
                 continue
             if divisor is not None:
                 divide_each_([row.tensors[1] for row in group], divisor)
-            for batch in [group] if self.settings.get("fused") else _batches(group):
+            if self.settings.get("fused"):
+                self._call(group)
+                continue
+            # The foreach forms make temporaries of all that they are given.
+            for batch in in_batches(group, lambda row: row.tensors[0].nbytes, UPDATE_BATCH_BYTES):
                 self._call(batch)
 
     def _may_fuse(self) -> bool:
@@ -134,15 +140,15 @@ def _suits_fused(row: Row, is_asked_for: bool) -> bool:
     return is_asked_for or step.is_cpu
 
 
-def _batches(rows: Sequence[Row]) -> Iterator[list[Row]]:
-    """The foreach forms make temporaries of all that they are given."""
-    limit = max(UPDATE_BATCH_BYTES, *(row.tensors[0].nbytes for row in rows))
-    batch: list[Row] = []
+def in_batches(items: Sequence[T], size: Callable[[T], int], limit: int) -> list[list[T]]:
+    """Consecutive items whose sizes add up to ``limit`` at most, or to the largest item's if that is more."""
+    limit = max([limit, *map(size, items)])
+    batches: list[list[T]] = [[]]
     filled = 0
-    for row in rows:
-        if filled + row.tensors[0].nbytes > limit:
-            yield batch
-            batch, filled = [], 0
-        batch.append(row)
-        filled += row.tensors[0].nbytes
-    yield batch
+    for item in items:
+        if filled + size(item) > limit:
+            batches.append([])
+            filled = 0
+        batches[-1].append(item)
+        filled += size(item)
+    return batches
