@@ -38,10 +38,11 @@ def _pure_twin(target: Any) -> Any:
     for ignored in ((), _FACTORY_OPTIONS):
         for candidate in (f"{name}_functional", name):
             packet = getattr(getattr(torch.ops, target.namespace), candidate, None)
-            for overload in packet.overloads() if packet else ():
-                twin = getattr(packet, overload)
-                if not schema_of(twin).is_mutable and _signature(twin, ignored) == _signature(target, ignored):
-                    return twin
+            if packet:
+                for overload in packet.overloads():
+                    twin = getattr(packet, overload)
+                    if not schema_of(twin).is_mutable and _signature(twin, ignored) == _signature(target, ignored):
+                        return twin
     raise Refusal(f"calls {target}, which writes to its arguments and has no pure form")
 
 

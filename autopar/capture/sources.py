@@ -93,9 +93,10 @@ class Sources:
         """Placeholders share no memory, so a write to one would not show in another."""
         joint = self._recorder.writer.joint
         by_storage: dict[int, list[fx.Node]] = defaultdict(list)
-        for node, get in self.getters.items() if joint.updates else ():
-            if (node.users or node in joint.updates) and type(get()) is Tensor and not get().is_meta:
-                by_storage[get().untyped_storage().data_ptr()].append(node)
+        if joint.updates:
+            for node, get in self.getters.items():
+                if (node.users or node in joint.updates) and type(get()) is Tensor and not get().is_meta:
+                    by_storage[get().untyped_storage().data_ptr()].append(node)
         for node, other in chain.from_iterable(permutations(nodes, 2) for nodes in by_storage.values()):
             if node in joint.updates and overlap(self.getters[node](), self.getters[other]()):
                 names = joint.sources[node].name, joint.sources[other].name

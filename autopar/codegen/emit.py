@@ -163,7 +163,8 @@ class Emitter:
                 if register is not None and self._last_segment.get(register, segment) is not segment:
                     self._keys[register] = f"#saved {len(self._keys)}"
                     entries[self._keys[register]] = writer.nodes[register]
-        for item, node in writer.nodes.items() if self._padded else ():
-            node.meta["is_padded"] = depends(item, self._padded)
+        if self._padded:
+            for item, node in writer.nodes.items():
+                node.meta["is_padded"] = depends(item, self._padded)
         writer.graph.call_method("update", (state, entries))
         return writer.finish(None, segment.kind.title())

@@ -52,8 +52,9 @@ def collectives(instruction: Instruction) -> Iterator[str]:
         first = instruction.reshardings[0]
         steps = "".join(f" {step.kind}({step.axis})" for step in first.steps)
         yield f"{instruction.role} {' '.join(s.name for s in instruction.reshardings)}:{steps} in {first.wire_dtype}"
-    for traffic in instruction.work.traffic if instruction.work else ():
-        yield f"{traffic.kind}({traffic.axis}) x {traffic.repeats}"
+    if instruction.work:
+        for traffic in instruction.work.traffic:
+            yield f"{traffic.kind}({traffic.axis}) x {traffic.repeats}"
 
 
 def _fault(instruction: Instruction, what: str) -> PlanError:

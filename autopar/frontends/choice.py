@@ -212,12 +212,13 @@ class PlanChooser:
             cluster = self._clusters(request, options)[0]
             named = {name: arguments[name] for name in ("model_name", "progress")}
             plans = planner.compare_plans(joint, self._comm.shape, cluster, options, **named)
-            for name, plan in plans.items() if arguments["can_replay"] or arguments["reserved_bytes"] else ():
-                try:
-                    given = dataclasses.replace(options, plan=plan)
-                    plans[name] = plan and planner.make_plan(joint, plan.mesh, cluster, given, **arguments)
-                except InfeasibleError:
-                    plans[name] = None
+            if arguments["can_replay"] or arguments["reserved_bytes"]:
+                for name, plan in plans.items():
+                    try:
+                        given = dataclasses.replace(options, plan=plan)
+                        plans[name] = plan and planner.make_plan(joint, plan.mesh, cluster, given, **arguments)
+                    except InfeasibleError:
+                        plans[name] = None
             return plans
 
         return self._cache(joint, request, dataclasses.replace(options, tune=0), compares=True).through(search)

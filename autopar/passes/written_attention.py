@@ -117,13 +117,14 @@ def _read(out: Any) -> _Formula | None:
 
 
 def _read_gate(out: fx.Node, kind: str, last: Bindings) -> Bindings:
-    for mixed in out.users if kind == "softmax" else ():
-        _, found = user_matching(_GATED, mixed, mixed=mixed) or (None, {})
-        if mixed.target is VIEW and found and behind(found["scores"], CAST) is behind(last["x"], CAST):
-            rows, is_tensor = value(last["x"]).shape[:3], isinstance(found["sink"], fx.Node)
-            fits = value(found["spread"]).shape == (*rows, 1) and value(found["gated"]) == value(mixed)
-            is_by_row = value(mixed).shape[:-1] == value(found["share"]).shape == rows
-            return found if is_tensor and fits and is_by_row else {}
+    if kind == "softmax":
+        for mixed in out.users:
+            _, found = user_matching(_GATED, mixed, mixed=mixed) or (None, {})
+            if mixed.target is VIEW and found and behind(found["scores"], CAST) is behind(last["x"], CAST):
+                rows, is_tensor = value(last["x"]).shape[:3], isinstance(found["sink"], fx.Node)
+                fits = value(found["spread"]).shape == (*rows, 1) and value(found["gated"]) == value(mixed)
+                is_by_row = value(mixed).shape[:-1] == value(found["share"]).shape == rows
+                return found if is_tensor and fits and is_by_row else {}
     return {}
 
 

@@ -20,7 +20,7 @@ from autopar.ir.layout.spec import MeshShape, ShardingSpec
 from autopar.ir.residency import Residency
 from autopar.plan.options import Options
 from autopar.planner.manual import manual_strategy
-from autopar.planner.state import streaming_bytes
+from autopar.planner.state import stored_bytes, streaming_bytes
 from autopar.space.blocks import Block
 from autopar.space.groups import Port
 from autopar.space.nodes import Value
@@ -96,9 +96,7 @@ class Constraints:
         """Whether every reader must take a parameter in its layout in use."""
         self.allowed = [np.ones(len(leader.options), dtype=bool) for leader in space.groups.leaders]
         self._apply_pins()
-        masters_bytes = sum(
-            elements(p.meta, {}) * stored_dtype(p).itemsize for p in space.nodes.gradients if p.is_parameter
-        )
+        masters_bytes = sum(stored_bytes(p) for p in space.nodes.gradients if p.is_parameter)
         state_bytes = masters_bytes * (2 + options.optimizer_states) / math.prod(space.grid.mesh)
         self._is_crowded = device_type != "cpu" and (bool(options.offload) or state_bytes > room.budget / 2)
         """Otherwise little will be offloaded, and more ways to do so would only slow the search."""
@@ -115,8 +113,9 @@ class Constraints:
 
     def apply_strategy(self) -> None:
         """Call it last: whatever was restricted before wins over the strategy."""
-        for leader in self._space.groups.leaders if self._strategy else ():
-            assert self._strategy is not None
+        if self._strategy is None:
+            return
+        for leader in self._space.groups.leaders:
             for keep in self._strategy.preferences(leader, sorted(self._axes)):
                 self.restrict(leader.group, keep)
 
@@ -205,9 +204,8 @@ class Constraints:
 
     def _may_keep_cast(self, stored: torch.dtype, used: torch.dtype) -> bool:
         """Stages read the masters, as float8 gathers do. On a CPU the cast is nothing beside the products."""
-        is_read = self._space.grid.is_staged
         is_cast = stored is torch.float32 and used in (torch.bfloat16, torch.float16)
-        return is_cast and not (is_read or self._room.is_shared or self._room.device_type == "cpu")
+        return is_cast and not (self._space.grid.is_staged or self._room.is_shared or self._room.device_type == "cpu")
 
     def suits(self, storage: ShardingSpec, in_use: ShardingSpec) -> bool:
         return self.zero_axes is None or set(storage.split_axes) == self.zero_axes | set(in_use.split_axes)

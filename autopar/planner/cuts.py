@@ -12,7 +12,7 @@ from autopar.codegen.lower import stored_dtype
 from autopar.ir.schedules import in_flight, play, schedule
 from autopar.plan.options import Options
 from autopar.planner.pricing import Pricing
-from autopar.planner.state import state_bytes
+from autopar.planner.state import state_bytes, stored_bytes
 from autopar.space.blocks import Block
 from autopar.space.groups import Member
 from autopar.space.loop import is_weight
@@ -123,7 +123,7 @@ def _demands(pricing: Pricing, options: Options) -> tuple[list[float], list[floa
         for member in (member for member in members if member not in fastest):
             fastest[member] = min(sum(pricing.option(member.op.operator, o)[:2]) for o in member.options)
         times_s.append(sum(fastest[member] for member in members))
-        stored = {w: elements(w.meta, {}) * stored_dtype(w).itemsize / ranks for w in weights_of(block)}
+        stored = {w: stored_bytes(w) / ranks for w in weights_of(block)}
         states = (state_bytes(n, stored_dtype(w), w in space.nodes.gradients, options) for w, n in stored.items())
         held_bytes.append(sum(state.master + state.gradient + state.optimizer for state in states))
     return times_s, held_bytes, [size / ranks / space.grid.microbatches for size in _entering_bytes(space)]

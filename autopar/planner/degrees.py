@@ -31,7 +31,9 @@ def _all_degrees(needs: Demands, cluster: Cluster, options: Options) -> Iterator
     ranks, repeated = math.prod(cluster.shape), sum(block.is_repeated for block in needs.blocks)
     stages = [options.stages] if options.stages else [n for n in _divisors(ranks) if n <= max(repeated, 1)]
     for pp in stages:
-        for dp, tp, cp in _data_degrees(needs, ranks // pp, cluster.network.ranks_per_host) if ranks % pp == 0 else ():
+        if ranks % pp:
+            continue
+        for dp, tp, cp in _data_degrees(needs, ranks // pp, cluster.network.ranks_per_host):
             experts = _divisors(math.gcd(dp * tp * cp, needs.experts)) if needs.experts else [1]
             for ep in (count for count in experts if count % tp == 0 or tp % count == 0):
                 for count, schedule, chunks in _schedules(math.ceil(needs.rows / dp), pp, repeated, options):

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import torch
 
-from autopar.codegen.lower import stored_dtype
 from autopar.codegen.narrow import gathered_dtype
 from autopar.ir.graph import Joint
 from autopar.ir.layout.sizes import Hints, evaluate
+from autopar.planner.state import stored_bytes
 from autopar.space.blocks import Block
 from autopar.space.costs import kernel_kind
 from autopar.space.nodes import Op, Value
@@ -164,7 +164,7 @@ class _Reader:
         )
 
     def _weights(self, parameters: set[Value]) -> Weights:
-        stored = {p: elements(p.meta, {}) * stored_dtype(p).itemsize for p in parameters}
+        stored = {p: stored_bytes(p) for p in parameters}
         trained = sum(size for parameter, size in stored.items() if parameter in self._nodes.gradients)
         used = sum(elements(p.meta, {}) * gathered_dtype(p).itemsize for p in parameters)
         return Weights(used, sum(stored.values()), trained)

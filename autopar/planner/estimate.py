@@ -57,7 +57,7 @@ class _ReplicaAxes(NamedTuple):
 
 
 @functools.cache
-def _sharers(dp: int, tp: int, cp: int, ep: int) -> _ReplicaAxes:
+def _replica_axes(dp: int, tp: int, cp: int, ep: int) -> _ReplicaAxes:
     grid = Grid.of_degrees(Degrees(dp=dp, tp=tp, cp=cp, ep=ep))
     axes = [
         (parallelism, (grid.shape[n], math.prod(grid.shape[n + 1 :])))
@@ -93,7 +93,7 @@ class Estimator:
         cluster, count = self._cluster, d.microbatches
         rows = math.ceil(math.ceil(self._demands.rows / d.dp) / count) / self._demands.rows
         work, largest = self._stage_pass(d.pp, stage, rows, d.tp, d.cp, d.ep)
-        state, widest = self._stage_state(d.pp, stage, _sharers(d.dp, d.tp, d.cp, d.ep), d.zero > 0)
+        state, widest = self._stage_state(d.pp, stage, _replica_axes(d.dp, d.tp, d.cp, d.ep), d.zero > 0)
         lasting = self._lasting_bytes(d, state, widest, offload)
         peaks = lasting + work.saved_bytes * _in_flight(d, stage) + largest
         if offload and peaks[self._levels[-1]] > self._budget:  # What the blocks save then waits on the host too.
@@ -182,10 +182,10 @@ class Estimator:
         return total, max(one.saved_bytes[0] for one, _ in passes) + ROUTED_COPIES * routed
 
     def _sum_states(
-        self, stages: int, stage: int, sharers: _ReplicaAxes, is_split: bool
+        self, stages: int, stage: int, replicas: _ReplicaAxes, is_split: bool
     ) -> tuple[_StateTotals, _StateTotals]:
         """Also the largest block's."""
-        states = [(self._state(block, sharers, is_split), n) for block, n in self._stages(stages)[stage].items()]
+        states = [(self._state(block, replicas, is_split), n) for block, n in self._stages(stages)[stage].items()]
         total = _StateTotals(
             *(sum(one[field] * count for one, count in states) for field in range(len(_StateTotals._fields)))
         )
@@ -240,9 +240,9 @@ class Estimator:
         moved = kernel.weight_bytes / weights + kernel.other_bytes * others
         return self._cluster.kernel_time(flops, moved, kernel.dtype, kernel.kind)
 
-    def _find_state(self, block: BlockDemands, sharers: _ReplicaAxes, is_split: bool) -> _StateTotals:
-        dense = self._weights(block.dense, sharers.ranks, sharers.dense, is_split)
-        routed = self._weights(block.routed, sharers.ranks, sharers.routed, is_split)
+    def _find_state(self, block: BlockDemands, replicas: _ReplicaAxes, is_split: bool) -> _StateTotals:
+        dense = self._weights(block.dense, replicas.ranks, replicas.dense, is_split)
+        routed = self._weights(block.routed, replicas.ranks, replicas.routed, is_split)
         return _StateTotals(*map(sum, zip(dense, routed, strict=True)))
 
     def _weights(self, weights: Weights, ranks: int, axes: tuple[tuple[int, int], ...], is_split: bool) -> _StateTotals:

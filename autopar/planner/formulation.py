@@ -190,11 +190,12 @@ class Formulation:
     def movable_bytes(self, family: Family) -> Iterator[tuple[Side, np.ndarray]]:
         """Each tensor that a block may send to the host, by the block's level and the tensor's layout."""
         for row, level in enumerate(family.levels):
-            for value in self.space.saving(family.typical, level.recompute).movable if level.offload else ():
-                side, specs = self.side(self.space.held(value))
-                table = np.zeros((len(family.levels), len(specs)), dtype=np.int64)
-                table[row] = [self.pricing.size_bytes(value.meta, spec) for spec in specs]
-                yield side, table
+            if level.offload:
+                for value in self.space.saving(family.typical, level.recompute).movable:
+                    side, specs = self.side(self.space.held(value))
+                    table = np.zeros((len(family.levels), len(specs)), dtype=np.int64)
+                    table[row] = [self.pricing.size_bytes(value.meta, spec) for spec in specs]
+                    yield side, table
 
     def _find_families(self) -> list[Family]:
         members = defaultdict(list)
@@ -347,8 +348,9 @@ class Formulation:
         times_us: Any = UpdateTimes(*np.array(each).T * len(kind.parameters) * US)
         self.builder.add("optimizer", kind.side, times_us.device + times_us.cores * (not self.cluster.overlap))
         beside = "forward" if self.space.grid.microbatches * self.options.accumulation == 1 else "update"
-        for queue in _QUEUES if self.cluster.overlap and kind.flags()[2].any() else ():
-            self.builder.add(f"{beside}'s {queue}", kind.side, getattr(times_us, queue))
+        if self.cluster.overlap and kind.flags()[2].any():
+            for queue in _QUEUES:
+                self.builder.add(f"{beside}'s {queue}", kind.side, getattr(times_us, queue))
 
     def _add_traffic(
         self, phase: str, kind: ParameterClass, side: Side, times_s: np.ndarray, is_exposed: bool, shares: np.ndarray

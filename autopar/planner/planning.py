@@ -157,8 +157,9 @@ def priced_code(
     widths.adopt_widths(joint, plan)
     target, decisions, stage = _rank(joint, plan, options, coordinate, device)
     codes = make_code(target, decisions, options.backend, stage).chunks.values()
-    for code in codes if options.backend == "inductor" and not joint.packings else ():
-        outline(code, target.space.mesh, frozenset(), frozenset())
+    if options.backend == "inductor" and not joint.packings:
+        for code in codes:
+            outline(code, target.space.mesh, frozenset(), frozenset())
     return [each for code in codes for each in code.instructions()], pricing_of(joint, plan, options)
 
 

@@ -157,10 +157,11 @@ class Search:
             self._try(_freed(best.arrangement))
         is_near = any(getattr(error, "minimum_memory", math.inf) <= NEAR_MISS * task.budget for error in self._errors)
         has_choices = math.prod(task.mesh) > (self._options.stages or 1)  # Or each stage is a single rank.
-        for strategy in reversed(MANUAL) if has_choices and (best or is_near) else ():
-            options = replace(for_named_strategies(self._options), strategy=strategy)
-            if not task.is_late:
-                Search(replace(task, options=options), None, self._standings)._explore()
+        if has_choices and (best or is_near):
+            for strategy in reversed(MANUAL):
+                options = replace(for_named_strategies(self._options), strategy=strategy)
+                if not task.is_late:
+                    Search(replace(task, options=options), None, self._standings)._explore()
 
     def _try_ranked(self, ranked: Sequence[tuple[float, Arrangement]]) -> None:
         """Solve those that are estimated fastest. Those of one shape are estimated alike, and must leave room."""

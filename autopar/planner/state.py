@@ -6,9 +6,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from autopar.codegen.lower import stored_dtype
 from autopar.ir.residency import LINK_THREADS, STREAMED_BYTES
 from autopar.job.hardware.cluster import Cluster
 from autopar.plan.options import Options
+from autopar.space.nodes import Value
+from autopar.space.recompute import elements
 from autopar.space.space import Policy
 
 _DUPLEX = 0.87
@@ -68,6 +71,11 @@ def update_times(state: StateBytes, policy: Policy, cluster: Cluster) -> UpdateT
 def streaming_bytes(largest_bytes: int, options: Options) -> int:
     """The pieces of streamed updates that are under way, each with its gradient, its state and two temporaries."""
     return round(LINK_THREADS * min(largest_bytes, STREAMED_BYTES) * (4 + options.optimizer_states))
+
+
+def stored_bytes(parameter: Value) -> int:
+    """Of its whole master."""
+    return elements(parameter.meta, {}) * stored_dtype(parameter).itemsize
 
 
 def state_bytes(master_bytes: Any, dtype: torch.dtype, is_trained: bool, options: Options) -> StateBytes:

@@ -98,9 +98,10 @@ class Task:
         constraints = Constraints(space, options, pins, self.storage, room)
         if self.like is not None:
             _split_draws_alike(constraints, space, *decided(*self.like, options))
-        for parameter, port in space.in_use.items() if self.given else ():
-            assert self.given is not None
-            constraints.restrict(port.group, [spec == self.given.params[parameter.name].spec for spec in port.specs])
+        if self.given:
+            for parameter, port in space.in_use.items():
+                wanted = self.given.params[parameter.name].spec
+                constraints.restrict(port.group, [spec == wanted for spec in port.specs])
         constraints.apply_strategy()
         bucket_bytes = pricing.best_bucket_bytes() if options.bucket_mb is None else int(options.bucket_mb * MIB)
         model = Formulation(

@@ -187,9 +187,10 @@ class MicrobatchLoop:
             )
 
     def _place_inside(self, op: Op, option: Option | None) -> None:
-        for read in op.reads if option is None else ():
-            if read.base.op and self.share(read.base) is Share.ROWS:
-                self._hoist(read.base.op)
+        if option is None:
+            for read in op.reads:
+                if read.base.op and self.share(read.base) is Share.ROWS:
+                    self._hoist(read.base.op)
         shares = [Share.ALL if read.base in self._totals else self.share(read.base) for read in op.reads]
         if Share.CANDIDATE in shares:
             raise self._coupled(op, "needs a statistic of all rows' gradients", True)

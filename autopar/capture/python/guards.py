@@ -141,9 +141,10 @@ class Guards:
 
     def _gained_name(self) -> str | None:
         counts = list(map(len, self.namespaces))
-        for i in () if counts == self._key_counts else compress(count(), map(operator.ne, counts, self._key_counts)):
-            for name in self.names & (self.namespaces[i].keys() - self._keys[i]):
-                return _path(self._label(self.namespaces[i]), name)
+        if counts != self._key_counts:
+            for i in compress(count(), map(operator.ne, counts, self._key_counts)):
+                for name in self.names & (self.namespaces[i].keys() - self._keys[i]):
+                    return _path(self._label(self.namespaces[i]), name)
         return None
 
     def _first_other(self, others: Sequence[Any], tensors: list[Tensor]) -> int | None:

@@ -22,7 +22,8 @@ def handlers_put_off() -> Iterator[None]:
 
     with ExitStack() as stack:
         stack.callback(lambda: list(map(signal.raise_signal, received)))
-        for number in signal.valid_signals() if threading.current_thread() is threading.main_thread() else ():
-            if number not in _INTERRUPTS and callable(signal.getsignal(number)):
-                stack.callback(signal.signal, number, signal.signal(number, note))
+        if threading.current_thread() is threading.main_thread():
+            for number in signal.valid_signals():
+                if number not in _INTERRUPTS and callable(signal.getsignal(number)):
+                    stack.callback(signal.signal, number, signal.signal(number, note))
         yield

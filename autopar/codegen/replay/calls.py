@@ -115,9 +115,10 @@ class _ScriptedCall:
             if id(state[key]) in lent and isinstance(state[key], Tensor):
                 state[key] = borrowed(state[key])  # A kernel may remember what it has read from a tensor.
         segment.run(comm, state)
-        for key in segment.results if self._has_played else ():
-            if not is_saved(key) and isinstance(state[key], Tensor) and state[key].device == segment.device:
-                state[key] = state[key].clone()
+        if self._has_played:
+            for key in segment.results:
+                if not is_saved(key) and isinstance(state[key], Tensor) and state[key].device == segment.device:
+                    state[key] = state[key].clone()
 
 
 class _Entrance:

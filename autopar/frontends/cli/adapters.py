@@ -36,8 +36,9 @@ class AdaptedSource:
         is_meta = any(parameter.is_meta for parameter in loaded.module.parameters())
         # Adapters that start at zero would leave half of them without a gradient to check.
         config = peft.LoraConfig(r=self.rank, target_modules="all-linear", init_lora_weights=is_meta)
-        for parameter in loaded.module.parameters() if self.dtype else ():
-            parameter.data = parameter.data.to(self.dtype if parameter.is_floating_point() else None)
+        if self.dtype:
+            for parameter in loaded.module.parameters():
+                parameter.data = parameter.data.to(self.dtype if parameter.is_floating_point() else None)
         try:
             with torch.device("meta" if is_meta else "cpu"):
                 model = peft.get_peft_model(loaded.module, config)

@@ -203,8 +203,9 @@ class _SizeSearch:
             size_row(self.plans[job], *own[1:], args.tokens, args.price) for job, own in zip(jobs, sized, strict=True)
         ]
         notes = [answer, *self.load(jobs[-1]).notes]
-        for note in notes[1:] if args.json else ():
-            logger.warning("%s", note)
+        if args.json:
+            for note in notes[1:]:
+                logger.warning("%s", note)
         if args.tokens and "days" not in rows[0]:
             notes.append("The inputs have no tokens, so --tokens gives no days.")
         if self.options["offload"] is False and self._cluster.device_type != "cpu":

@@ -40,5 +40,6 @@ def _broadcast(model: nn.Module, comm: Comm) -> None:
     with torch.inference_mode():
         for group, lengths in zip(groups.values(), sizes, strict=True):
             flat = comm.broadcast(torch.cat([buffer.to(comm.device).flatten() for buffer in group]))
-            for buffer, part in zip(group, flat.split(lengths), strict=True) if comm.index else ():
-                buffer.copy_(part.view(buffer.shape))
+            if comm.index:
+                for buffer, part in zip(group, flat.split(lengths), strict=True):
+                    buffer.copy_(part.view(buffer.shape))

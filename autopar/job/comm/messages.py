@@ -46,12 +46,13 @@ class Messages:
             return
         if is_first:  # A communicator opens at its first use, in which all its ranks take part.
             lanes.channel("main", axis, lanes.device).broadcast(torch.zeros(1, device=lanes.device))
-        for size_bytes in _GREETING_BYTES if new else ():
-            greeting = torch.empty(size_bytes, dtype=torch.uint8, device=lanes.device)
-            sends = [(receiver, [greeting]) for sender, receiver in new if sender == own]
-            receives = [(sender, [greeting]) for sender, receiver in new if receiver == own]
-            _finish(self._launch(axis, sends, receives), [])
-            torch.cuda.current_stream(lanes.device).synchronize()
+        if new:
+            for size_bytes in _GREETING_BYTES:
+                greeting = torch.empty(size_bytes, dtype=torch.uint8, device=lanes.device)
+                sends = [(receiver, [greeting]) for sender, receiver in new if sender == own]
+                receives = [(sender, [greeting]) for sender, receiver in new if receiver == own]
+                _finish(self._launch(axis, sends, receives), [])
+                torch.cuda.current_stream(lanes.device).synchronize()
 
     def start(
         self, axis: int, sends: Sequence[tuple[int, Sequence[Tensor]]], receives: Sequence[tuple[int, Shapes]]

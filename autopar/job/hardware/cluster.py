@@ -141,7 +141,9 @@ class Cluster(ClusterRecord):
                 f"  host     {format_bytes(self.host_memory)} a rank, link {link:,.0f} GB/s, update {update:,.0f} GB/s"
             )
         for number, (size, axis) in enumerate(zip(self.shape, self.axes, strict=True)):
-            for kind in COLLECTIVES if size > 1 else ():
+            if size == 1:
+                continue
+            for kind in COLLECTIVES:
                 latency_s, bandwidth = astuple(getattr(axis, kind))
                 label = f"axis {number}" if kind == COLLECTIVES[0] else ""
                 name = kind.replace("_", "-")

@@ -25,10 +25,11 @@ def _chunks(
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """The numbers of some rows, and their logits."""
     kept = counted.nonzero().squeeze(1) if may_read(counted) else torch.arange(len(x), device=x.device)
-    for rows in kept.split(ROWS_AT_ONCE) if len(kept) else ():
-        logits = F.linear(x[rows], weight, bias).to(wide(x.dtype))
-        logits = logits.mul_(inner).tanh_() if inner else logits
-        yield rows, logits if outer == 1 else logits.mul_(outer)
+    if len(kept):
+        for rows in kept.split(ROWS_AT_ONCE):
+            logits = F.linear(x[rows], weight, bias).to(wide(x.dtype))
+            logits = logits.mul_(inner).tanh_() if inner else logits
+            yield rows, logits if outer == 1 else logits.mul_(outer)
 
 
 def _scores(

@@ -215,11 +215,12 @@ class Operator:
         return factors
 
     def _pairs(self, algorithm: Algorithm[Local], splits: Sequence[Split]) -> Iterator[Split]:
-        for first, second in itertools.product(splits, splits) if algorithm.pair else ():
-            is_alike = self.equation.sizes[first.letter] == self.equation.sizes[second.letter]
-            cuts_alike = is_alike and any(s.letter == second.letter and s[1:3] == first[1:3] for s in splits)
-            if (first.letter, second.letter) == algorithm.pair and (not cuts_alike or first[1:3] == second[1:3]):
-                yield first._replace(partner=second)
+        if algorithm.pair:
+            for first, second in itertools.product(splits, splits):
+                is_alike = self.equation.sizes[first.letter] == self.equation.sizes[second.letter]
+                cuts_alike = is_alike and any(s.letter == second.letter and s[1:3] == first[1:3] for s in splits)
+                if (first.letter, second.letter) == algorithm.pair and (not cuts_alike or first[1:3] == second[1:3]):
+                    yield first._replace(partner=second)
 
     def _reconciled(self, uses: Sequence[Use], algorithm: Algorithm[Local] | None) -> tuple[int, ...] | None:
         """The axes that need an algorithm; ``None`` unless this one serves them all, and there are some for it."""

@@ -105,9 +105,10 @@ def _twins(call: Call) -> dict[int, Callable[..., Any]]:
 def _in_place(target: Any) -> Any:
     namespace, _, name = target.name().partition("::")
     packet, _, overload = name.partition(".")
-    for twin in ops(f"{packet}_.{overload}") if namespace == "aten" else ():
-        if list(parameters(twin).items()) == list(parameters(target).items()):
-            return twin
+    if namespace == "aten":
+        for twin in ops(f"{packet}_.{overload}"):
+            if list(parameters(twin).items()) == list(parameters(target).items()):
+                return twin
     return None
 
 

@@ -263,9 +263,10 @@ class Activities:
                 size = pricing.size_bytes((end.value if isinstance(end, Read) else end).meta, spec)
                 kind, size = ("all_to_all", size * self.microbatches) if end in space.direct else ("all_gather", size)
                 time_s += max((cluster.collective_time(kind, axis, size) for axis in axes), default=0)
-        for value in carried_values(space, self._decisions) if space.grid.is_staged else ():
-            size = pricing.size_bytes(value.meta, ShardingSpec.replicated(value.meta.ndim))
-            time_s += cluster.collective_time("broadcast", 0, size)
+        if space.grid.is_staged:
+            for value in carried_values(space, self._decisions):
+                size = pricing.size_bytes(value.meta, ShardingSpec.replicated(value.meta.ndim))
+                time_s += cluster.collective_time("broadcast", 0, size)
         for parameter, holders in self._decisions.chunks.holders.items():
             if holders[1:] and (size := master_bytes(space, self._decisions, parameter, self._options).gradient):
                 time_s += cluster.collective_time("send", 0, size) * (len(holders) - 1)

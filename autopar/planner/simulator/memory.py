@@ -167,15 +167,17 @@ class _Stage:
     def _host_activations(self, code: CallCode, actions: Sequence[Action]) -> int:
         """Pages of one size are never used as another, so the most of each count."""
         pages, held, most = defaultdict[int, Counter[int]](Counter), Counter[int](), Counter[int]()
-        for chunk in range(self._stage, self._chunks.count, self._stages) if self._decisions.offloaded else ():
-            for store in (each for each in code.chunks[chunk].instructions() if each.role == "store"):
-                pages[chunk].update(page_sizes(store.inputs[0].size_bytes(self._hints)))
-        for action in actions if pages else ():
-            if action.kind == "forward":
-                held += pages[action.chunk]
-                most |= held
-            elif action.kind == "backward":
-                held -= pages[action.chunk]
+        if self._decisions.offloaded:
+            for chunk in range(self._stage, self._chunks.count, self._stages):
+                for store in (each for each in code.chunks[chunk].instructions() if each.role == "store"):
+                    pages[chunk].update(page_sizes(store.inputs[0].size_bytes(self._hints)))
+        if pages:
+            for action in actions:
+                if action.kind == "forward":
+                    held += pages[action.chunk]
+                    most |= held
+                elif action.kind == "backward":
+                    held -= pages[action.chunk]
         return sum(size * count for size, count in most.items())
 
     def _tensors(self) -> LiveTensors:
@@ -234,7 +236,7 @@ class _Stage:
         arriving = [self._message_bytes(source, chunk) for source in range(self._chunks.count)]
         for kind, footprint in footprints.items():
             footprint.add(sum(arriving[:chunk] if kind == "forward" else arriving))
-        footprint.left = 0
+        footprint.left = 0  # A micro-batch's last action leaves nothing behind.
         return {(kind, chunk): footprint for kind, footprint in footprints.items()}
 
     def _message_bytes(self, source: int, target: int) -> int:

@@ -72,8 +72,9 @@ class LiveTensors:
         needed, end = code.last_uses(), 0
         for segment in code.segments:
             for position, instruction in enumerate(segment.instructions, end):
-                for resharding in instruction.reshardings if instruction.role == "wait" else ():
-                    needed.setdefault(resharding.result, position)
+                if instruction.role == "wait":
+                    for resharding in instruction.reshardings:
+                        needed.setdefault(resharding.result, position)
             end += len(segment.instructions)
             if segment.gradients and self._accumulates:
                 needed.update({register.owner: end - 1 for register in segment.exports.values()})

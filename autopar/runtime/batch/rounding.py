@@ -49,8 +49,9 @@ class Rounding:
 
     def _repaying(self, sizes: Sequence[Widths], nearest: Widths) -> Widths:
         price = _LEAST_GAIN if sum(self._uses.values()) < _WARM_UP_CALLS else _STEPS_TO_RECORD
-        for size in dict.fromkeys(sizes) if len(self._uses) < _MOST_SIZES else ():
-            self._missed[size] += max(sum(nearest) / sum(size) - 1, 0)
-            if self._missed[size] > price and sum(size) < sum(nearest):
-                return size
+        if len(self._uses) < _MOST_SIZES:
+            for size in dict.fromkeys(sizes):
+                self._missed[size] += max(sum(nearest) / sum(size) - 1, 0)
+                if self._missed[size] > price and sum(size) < sum(nearest):
+                    return size
         return nearest

@@ -87,11 +87,12 @@ class Binding:
         compiled, values = self.compiled, self.values
         slots = Slots(spans, borders_of(compiled.program.row_cuts, spans.shape[2], values), self.parts(spans.shape[2]))
         least, rows = slots.least_widths().max(1).tolist(), max(b - a for a, b in pairwise(slots.borders))
-        for widths in compiled.rounding.choices(least, rows) if compiled.program.is_replayed else ():
-            most = (p.length if isinstance(p.length, int) else math.inf for p in compiled.trace.joint.packings)
-            rounded = self._with(slots, list(map(min, widths, most)))
-            if rounded.peak_bytes <= compiled.plan.budget:
-                return rounded
+        if compiled.program.is_replayed:
+            for widths in compiled.rounding.choices(least, rows):
+                most = (p.length if isinstance(p.length, int) else math.inf for p in compiled.trace.joint.packings)
+                rounded = self._with(slots, list(map(min, widths, most)))
+                if rounded.peak_bytes <= compiled.plan.budget:
+                    return rounded
         return self._with(slots, least)
 
     def like(self, other: Binding) -> Binding:

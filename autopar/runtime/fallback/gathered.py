@@ -243,11 +243,12 @@ class Scope(frames.Frame):
 
     def pack(self, tensor: Tensor) -> tuple[Any, ...]:
         base = tensor if (viewed := base_of(tensor)) is None else viewed
-        for loan, whole in self._lent.values() if self._releases else ():
-            is_large = whole is base and whole.numel() >= _RELEASED_ELEMENTS
-            if is_large and tensor.dtype == whole.dtype and version_of(whole) == 0:
-                loan.readers += 1
-                return loan, tensor.shape, tensor.stride(), tensor.storage_offset()
+        if self._releases:
+            for loan, whole in self._lent.values():
+                is_large = whole is base and whole.numel() >= _RELEASED_ELEMENTS
+                if is_large and tensor.dtype == whole.dtype and version_of(whole) == 0:
+                    loan.readers += 1
+                    return loan, tensor.shape, tensor.stride(), tensor.storage_offset()
         if self.meter:
             self.meter.note_saved(tensor)
         return tensor.detach(), version_of(tensor)

@@ -48,8 +48,9 @@ class MemoryMeter(Observer):
 
     def note_child(self, inputs: Iterable[Tensor], outputs: Sequence[Tensor]) -> None:
         self.note(outputs)
-        for x in inputs if any(y.requires_grad for y in outputs) else ():
-            self._keep(x)
+        if any(y.requires_grad for y in outputs):
+            for x in inputs:
+                self._keep(x)
         self.make_room()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -139,8 +139,9 @@ class _Packer:
         results = zip(op.operator.call.results, call.results, strict=True)
         metas = tuple(self._narrowed(meta, tokens.positions) if meta and tokens else meta for meta, tokens in results)
         node.meta["value"] = metas[0] if isinstance(value(node), TensorMeta) else metas
-        for item in node.users if node.meta["value"] is metas else ():
-            item.meta["value"] = metas[item.args[1]]  # type: ignore[index]
+        if node.meta["value"] is metas:
+            for item in node.users:
+                item.meta["value"] = metas[item.args[1]]  # type: ignore[index]
         _set_shape(node)
 
     def _pack_first_position(self, op: Op, call: PackableCall) -> None:

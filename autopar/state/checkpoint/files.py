@@ -162,7 +162,8 @@ def header_of(tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None 
 
 
 def blocks_of(tensor: Tensor) -> Iterator[bytearray]:
-    for block in tensor.detach().reshape(-1).split(BLOCK_BYTES // tensor.itemsize) if tensor.numel() else ():
-        data = bytearray(block.nbytes)
-        torch.frombuffer(data, dtype=block.dtype).copy_(block)
-        yield data
+    if tensor.numel():
+        for block in tensor.detach().reshape(-1).split(BLOCK_BYTES // tensor.itemsize):
+            data = bytearray(block.nbytes)
+            torch.frombuffer(data, dtype=block.dtype).copy_(block)
+            yield data

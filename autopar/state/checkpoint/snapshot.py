@@ -68,9 +68,10 @@ def _region(size_bytes: int) -> mmap.mmap:
         return _spare.pop()
     _spare.clear()
     region = mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE)
-    for advice in (mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK) if sys.platform == "linux" else ():
-        with suppress(OSError):
-            region.madvise(advice)
+    if sys.platform == "linux":
+        for advice in (mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK):
+            with suppress(OSError):
+                region.madvise(advice)
     return region
 
 

@@ -74,8 +74,9 @@ def write_stripes(ranks: CheckpointRanks, what: str, batches: Iterable[Callable[
         write = stack.enter_context(_writing())
         for batch in batches:  # Even after a failure, the other ranks need this one for the rest.
             try:
-                for stripe in () if failures else batch():
-                    write(without_head(stripe))
+                if not failures:
+                    for stripe in batch():
+                        write(without_head(stripe))
             except Exception as error:
                 failures.append(error)
         ranks.on_each_rank(what, finish)

@@ -120,11 +120,12 @@ class MixedPrecisionOptimizer(Optimizer):
         numbers = (number for group in state_dict["param_groups"] for number in group["params"])
         for number, parameter in zip(numbers, parameters_of(self), strict=True):
             # Torch has just rounded this state to the parameter's dtype.
-            for key, value in state_dict["state"].get(number, {}).items() if parameter.dtype is torch.float16 else ():
-                if isinstance(value, Tensor) and value.is_floating_point() and key != "step":
-                    is_cut = isinstance(parameter, DTensor) and value.shape == parameter.shape
-                    part = stored_like(value, parameter) if is_cut else value  # type: ignore[arg-type]
-                    self.state[parameter][key] = _widened(part, parameter.device)
+            if parameter.dtype is torch.float16:
+                for key, value in state_dict["state"].get(number, {}).items():
+                    if isinstance(value, Tensor) and value.is_floating_point() and key != "step":
+                        is_cut = isinstance(parameter, DTensor) and value.shape == parameter.shape
+                        part = stored_like(value, parameter) if is_cut else value  # type: ignore[arg-type]
+                        self.state[parameter][key] = _widened(part, parameter.device)
         if scaler := state_dict.get("scaler"):
             self.loss_scale = float(scaler["loss_scale"])
             self._good_steps, self._overflows = int(scaler["good_steps"]), int(scaler["overflows"])

@@ -35,9 +35,12 @@ def total_norm(tensors: Sequence[Tensor], order: float = 2.0, dtype: torch.dtype
         return torch.linalg.vector_norm(torch.stack(norms), order).to(dtype)
     meshes = _meshes(tensors)
     first = next(iter(meshes), None)
-    on_mesh: dict[DeviceMesh | None, list[Tensor]] = defaultdict(list, {} if meshes[1:] else {first: list(tensors)})
-    for tensor in tensors if meshes[1:] else ():
-        on_mesh[tensor.device_mesh if isinstance(tensor, DTensor) else first].append(tensor)
+    on_mesh: dict[DeviceMesh | None, list[Tensor]] = defaultdict(list)
+    if len(meshes) > 1:
+        for tensor in tensors:
+            on_mesh[tensor.device_mesh if isinstance(tensor, DTensor) else first].append(tensor)
+    else:
+        on_mesh[first] = list(tensors)
     totals = torch.stack([_total(group, mesh, order) for mesh, group in on_mesh.items()])
     return (totals.max() if order == math.inf else totals.sum().pow(1 / order)).to(dtype)
 

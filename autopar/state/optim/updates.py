@@ -119,8 +119,9 @@ class Update:
         numbers = map(self.settings.get, ("lr", "beta1", "beta2", "eps", "weight_decay", "decoupled_weight_decay"))
         adam_with_copies([[*row.tensors, copy] for row, copy in zip(rows, targets, strict=True)], divisor, *numbers)
         copies.note_renewed(masters)
-        for row in rows if divisor is not None else ():
-            note(row.tensors[1], ShardNotes(divisor=divisor))
+        if divisor is not None:
+            for row in rows:
+                note(row.tensors[1], ShardNotes(divisor=divisor))
 
     def _call(self, rows: Sequence[Row], **changes: Any) -> None:
         columns = [list(column) for column in zip(*(row.tensors for row in rows), strict=True)]

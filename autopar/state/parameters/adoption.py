@@ -77,8 +77,9 @@ def adopt(model: nn.Module, comm: Comm, options: Options) -> set[str]:
         note_owners(new, (module for module, _ in places[id(old)]))
         if name in empty:
             unfilled.mark(new)
-        for module, key in places[id(old)] if new is not old else ():
-            setattr(module, key, new)
+        if new is not old:
+            for module, key in places[id(old)]:
+                setattr(module, key, new)
     for module in model.modules():
         _repoint_attributes(module)
     return empty

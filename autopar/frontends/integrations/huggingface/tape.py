@@ -109,8 +109,9 @@ class CallTape(TorchFunctionMode):
 
     def _hold_results(self, node: fx.Node, result: Any) -> None:
         self._hold(node, result)
-        for index, item in enumerate(result) if isinstance(result, (tuple, list)) else ():
-            self._hold(self._add("item", (node, index), TapedCall(operator.getitem, (node, index), {})), item)
+        if isinstance(result, (tuple, list)):
+            for index, item in enumerate(result):
+                self._hold(self._add("item", (node, index), TapedCall(operator.getitem, (node, index), {})), item)
 
     def _is_harmless(self, x: Tensor, result: Tensor) -> bool:
         if not x.is_floating_point():

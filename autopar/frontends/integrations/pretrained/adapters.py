@@ -37,7 +37,9 @@ def start_lora(weights: ModelTensors) -> None:
     """Give the adapters of a meta model their first values, the first rank's, where those need no base weights."""
     configs = getattr(weights.module, "peft_config", {})
     for path, layer in weights.module.named_modules():
-        for adapter, config in configs.items() if hasattr(type(layer), "reset_lora_parameters") else ():
+        if not hasattr(type(layer), "reset_lora_parameters"):
+            continue
+        for adapter, config in configs.items():
             own = {n: p for n, p in layer.named_parameters() if re.match(rf"lora_\w*[AB]\.{re.escape(adapter)}\b", n)}
             if own and all(map(is_unfilled, own.values())) and config.init_lora_weights in (True, False, "gaussian"):
                 values = _first_values(meta_copy(layer), adapter, config.init_lora_weights)

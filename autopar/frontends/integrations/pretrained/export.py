@@ -91,9 +91,10 @@ def _stream(weights: ModelTensors, state: dict[str, Any], form: formats.Format, 
         return {key: place for file in files for key, place in file.items()}
 
     def stripes(group: dict[str, Tensor]) -> Iterator[Stripe]:
-        for key, tensor in form.convert(group).items() if group else ():
-            assert (tensor.shape, tensor.dtype) == (places[key].shape, places[key].dtype)
-            yield Stripe(places[key].path, places[key].offset, blocks_of(tensor))
+        if group:
+            for key, tensor in form.convert(group).items():
+                assert (tensor.shape, tensor.dtype) == (places[key].shape, places[key].dtype)
+                yield Stripe(places[key].path, places[key].offset, blocks_of(tensor))
         group.clear()
 
     def rounds(writers: int) -> Iterator[Callable[[], Iterator[Stripe]]]:

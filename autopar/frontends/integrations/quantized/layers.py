@@ -147,10 +147,11 @@ def _count_weights(model: Any, only_trainable: bool = False, exclude_embeddings:
 def packed_blanks(model: nn.Module) -> Iterator[None]:
     """In here quantised layers are packed, without values, which is all that planning needs."""
     with ExitStack() as stack:
-        for layer in model.modules() if isinstance(model, nn.Module) else ():
-            if weight_format := format_of(layer):
-                stack.enter_context(_restored(layer))
-                hold_blank(layer, weight_format.encoding)
+        if isinstance(model, nn.Module):
+            for layer in model.modules():
+                if weight_format := format_of(layer):
+                    stack.enter_context(_restored(layer))
+                    hold_blank(layer, weight_format.encoding)
         yield
 
 

@@ -54,8 +54,9 @@ class RealGroup:
         owns = owns if self._in_order else [own.clone() for own in owns]
         pairs = [(as_bytes(rows), as_bytes(own)) for rows, own in zip(buffers, owns, strict=True) if rows.numel()]
         issue(self._together, _all_gather, pairs)
-        for rows in () if self._in_order else buffers:
-            rows.copy_(torch.stack([rows[number] for number in self._numbers]))
+        if not self._in_order:
+            for rows in buffers:
+                rows.copy_(torch.stack([rows[number] for number in self._numbers]))
 
     def reduce_scatter(self, buffers: Sequence[Tensor]) -> list[Tensor]:
         dtype = buffers[0].dtype

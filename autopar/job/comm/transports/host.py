@@ -175,8 +175,9 @@ class Host:
                 listener = stack.enter_context(_listen(address + self.index, len(local)))
             self.extremes(())
             with suppress(OSError):
-                for peer in local[: local.index(self.index)] if listener else ():
-                    ends[peer] = self._call(address + peer, _HELLO.pack(self.index, password))
+                if listener:
+                    for peer in local[: local.index(self.index)]:
+                        ends[peer] = self._call(address + peer, _HELLO.pack(self.index, password))
             self.extremes(())
             with suppress(OSError):
                 while listener:  # All calls have been made, so this ends with BlockingIOError after the last.
