@@ -24,6 +24,7 @@ from autopar.frontends.measuring.trials import Example, Trials, program_of, usab
 from autopar.ir.graph import Joint
 from autopar.job.comm import agreement
 from autopar.job.comm.communicator import Comm
+from autopar.job.hardware.calibrate import presumed
 from autopar.job.hardware.cluster import Cluster
 from autopar.job.hardware.parts import Corrections
 from autopar.plan import Plan
@@ -42,8 +43,13 @@ def cluster_for(comm: Comm, options: Options) -> Cluster:
     """The hardware to plan for. A collective call, if it must be measured."""
     cluster = options.cluster or (options.plan.cluster if options.plan else None)
     if cluster is None:
-        with Phase("Measuring the cluster").running():
-            return Cluster.measure(comm.mesh)
+        try:
+            with Phase("Measuring the cluster").running():
+                return Cluster.measure(comm.mesh)
+        except PlanError as error:
+            cluster = Cluster(**vars(presumed(comm)))
+            if comm.index == 0:
+                _logger.warning('Planning with the figures of the preset "%s". %s', cluster.name, error)
     if options.cluster and math.prod(cluster.shape) != comm.size:
         raise OptionError(
             f"`cluster` describes {math.prod(cluster.shape)} devices, {cluster.shape}, but the mesh is {comm.shape}. "

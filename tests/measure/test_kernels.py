@@ -10,7 +10,7 @@ import autopar
 from autopar.codegen.inductor import Region
 from autopar.frontends.measuring import kernels
 from autopar.job.comm.communicator import Comm
-from autopar.job.hardware import probes
+from autopar.job.hardware import calibrate, probes
 from tests.runtime.tools import ranks
 
 aten = torch.ops.aten
@@ -109,6 +109,47 @@ def test_regions_are_timed_with_the_operands_that_they_will_get():
         model(x).backward()
     assert len(timed) > 2 and timed < set(forms)
     assert not any("cross_entropy.default" in code for code, *_ in timed)
+
+
+class Pictured(nn.Linear):
+    def forward(self, x, mask, pictures):
+        return super().forward(x).tanh().masked_scatter(mask, pictures.sin()).tanh()
+
+
+@ranks(2)
+def test_no_made_up_mask_asks_for_more_than_its_source_has():
+    seen, mask, prepared = [], torch.arange(32).view(4, 8) < 3, kernels._prepared
+
+    def noting(call, *args):
+        seen.extend(each.op.node.target for each in call.parts or [call] if each.op)
+        return prepared(call, *args)
+
+    with (
+        mock.patch.object(Region, "code_for", lambda region, args: region._eager),
+        mock.patch.multiple(kernels, _WORTHWHILE_S=0, _known={}, _prepared=noting),
+    ):
+        for backend in ("eager", "inductor"):
+            inputs = torch.randn(4, 8), mask, torch.randn(1, 3)
+            autopar.solve(Pictured(8, 8), autopar.init_mesh(), inputs, backend=backend, cache=False)
+    assert aten.tanh.default in seen and aten.masked_scatter.default not in seen
+
+
+@ranks(2)
+def test_a_rank_that_cannot_be_measured_still_trains():
+    mesh, x = autopar.init_mesh(), torch.randn(8, 8)
+    timings = mock.Mock(side_effect=torch.OutOfMemoryError("No room.") if dist.get_rank() else None)
+    with (
+        mock.patch.multiple(calibrate, _measured={}, _read=lambda key: None),
+        mock.patch.multiple(probes, _cpu_timings=timings, in_turns=mock.Mock(side_effect=RuntimeError("No plan."))),
+        mock.patch.multiple(kernels, _WORTHWHILE_S=0, _known={}),
+    ):
+        with pytest.raises(autopar.PlanError, match="No room"):
+            autopar.Cluster.measure(mesh)
+        model = autopar.compile(nn.Linear(8, 8), mesh, (x,), strategy="zero3", cache=False)
+        assert probes.in_turns.called and not calibrate._measured
+    model(x).sum().backward()
+    assert model.plan.cluster.kernels == autopar.Cluster.preset("cpu", 2).kernels
+    assert model.get_parameter("bias").grad.full_tensor().tolist() == [8] * 8
 
 
 def test_a_gpu_is_timed_without_its_slow_host():

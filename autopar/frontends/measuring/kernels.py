@@ -6,10 +6,11 @@ follows its own instructions, and times every distinct call once on made-up valu
 
 from __future__ import annotations
 
+import logging
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -41,6 +42,8 @@ from autopar.space.nodes import Slot
 
 _WORTHWHILE_S = 5e-3
 """A plan whose products, attention and convolutions take less is not timed."""
+_TRUSTING = re.compile(r"\.(binary_cross_entropy|masked_scatter|fractional_max_pool[23]d)\.")
+"""These trust their operands' values, such as a mask's count. On a GPU, made-up ones would end the process."""
 
 
 class _Operand(NamedTuple):
@@ -49,7 +52,7 @@ class _Operand(NamedTuple):
     dtype: torch.dtype
 
     def made_up(self, device: torch.device, is_signed: bool) -> Tensor:
-        """Signs cost a product power. Some light operators end the process unless their values are probabilities."""
+        """Signs cost a product power."""
         length = 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
         if is_signed:
             return probes.sample((length,), self.dtype, device).as_strided(self.shape, self.strides)
@@ -77,7 +80,12 @@ def corrections_for(comm: Comm, joint: Joint, plan: Plan, options: Options) -> C
     if comm.device.type == "cpu":
         suit_host_allocator(plan.peak_memory, plan.budget)
     slowdown = crowding_of(comm) * plan.cluster.lag
-    own = agreement.everywhere(comm, "timing kernels", partial(_sums, comm, joint, plan, options), PlanError)
+    try:
+        own = probes.attempted(comm, "timing kernels", partial(_sums, comm, joint, plan, options))
+    except PlanError as error:
+        if comm.index == 0:
+            logging.getLogger("autopar").warning("The plan keeps its predicted times. %s", error)
+        return Corrections(**factors)
     totals = np.sum(agreement.gather(comm, "timing kernels", own), axis=0)
     for kind, (whole_s, predicted_s, time_s) in zip(factors, totals, strict=True):
         if time_s:  # What was not timed follows the rest only if that is most of its kind.
@@ -128,17 +136,16 @@ class _Walk:
             if each.parts:
                 box = instructions[number - 1]
                 region = replace(each, function=partial(_unboxed, each.function), args=box.args, inputs=box.inputs)
-                is_sure = self._unsure.isdisjoint(region.inputs) and all(map(_is_harmless, each.parts))
+                is_sure = self._unsure.isdisjoint(region.inputs) and all(map(_can_run, each.parts))
                 findings = self._run(region) if is_sure else None
                 yield from [(each, findings)] if findings else self.through(each.parts)
             elif each.op and each.option:
                 yield each, self._run(each)
 
     def time(self) -> None:
-        with suppress(torch.OutOfMemoryError):
-            calls = [(prepare, self._counts[findings]) for findings, prepare in self._untimed.items()]
-            for findings, time_s in zip(self._untimed, probes.in_turns(calls, self._device), strict=True):
-                findings.time_s = time_s
+        calls = [(prepare, self._counts[findings]) for findings, prepare in self._untimed.items()]
+        for findings, time_s in zip(self._untimed, probes.in_turns(calls, self._device), strict=True):
+            findings.time_s = time_s
 
     def _run(self, call: Instruction) -> _Findings | None:
         operands, ops = list(map(self._operand, call.inputs)), [each.op for each in call.parts or [call] if each.op]
@@ -175,15 +182,12 @@ def _unboxed(region: Any, *args: Any) -> Any:
 
 def _can_run(call: Instruction) -> bool:
     """Not what communicates, draws or is the user's; nor what reads indices, whose values decide its time."""
-    if call.work or needs_host(call) or (call.op and "random" in call.op.node.meta):
+    if call.work or needs_host(call) or not any(call.outputs):
+        return False
+    if call.op and ("random" in call.op.node.meta or _TRUSTING.search(str(call.op.node.target))):
         return False
     are_plain = all(x.dtype.is_floating_point or x.dtype is torch.bool for x in call.inputs)
     return are_plain and not any(isinstance(argument, RuntimeArg) for argument in call.args)
-
-
-def _is_harmless(part: Instruction) -> bool:
-    """In a region an operator meets any values. On a GPU, one that checks them would end the process."""
-    return _can_run(part) and any(part.outputs) and "binary_cross_entropy." not in str(part.op and part.op.node.target)
 
 
 def _resolved(arguments: Any, operands: Sequence[Any], hints: Hints) -> Any:

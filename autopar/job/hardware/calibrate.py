@@ -53,6 +53,14 @@ def measure(mesh: DeviceMesh, refresh: bool) -> ClusterRecord:
     return replace(known, memory=_usable_memory(comm), host_memory=_usable_host_memory(comm))
 
 
+def presumed(comm: Comm) -> ClusterRecord:
+    """The nearest preset, with the memory that there is. Equal on all ranks."""
+    name = comm.broadcast_object(_nearest_preset(_device_name(comm.device), comm.device))
+    preset, host_memory = PRESETS[name], _usable_host_memory(comm)
+    record = ClusterRecord(name=name, shape=comm.shape, axes=preset.network.axes(comm.shape), **preset._asdict())
+    return replace(record, memory=_usable_memory(comm), host_memory=host_memory)
+
+
 def _calibrate(comm: Comm) -> ClusterRecord:
     name = _device_name(comm.device)
     preset = PRESETS[_nearest_preset(name, comm.device)]

@@ -13,18 +13,22 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from autopar.base.compat.operators import fused_adamw, keep_gpu_waiting
+from autopar.base.errors import PlanError
 from autopar.ir.layout.convert import Kind
+from autopar.job.comm.agreement import everywhere
 from autopar.job.comm.communicator import Comm
 from autopar.job.comm.offload import update_threads
 from autopar.job.hardware.parts import COLLECTIVES, Axis, Kernels, Line, Network, Rates
 from autopar.job.pinned import host_empty
 
+T = TypeVar("T")
 MIB = 2**20
 _DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 _ADAM_PASSES = 7
@@ -42,14 +46,27 @@ def uses_tf32(device: torch.device) -> bool:
     return device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
+def attempted(comm: Comm, doing: str, probe: Callable[[], T]) -> T:
+    """Its failure on any rank, as for lack of memory, is a ``PlanError`` on all, so that they can go on without it."""
+
+    def run() -> T:
+        try:
+            return probe()
+        except (RuntimeError, MemoryError, OSError) as error:
+            raise PlanError(f"A timing failed: {error}") from error
+
+    return everywhere(comm, doing, run, PlanError)
+
+
 def device_figures(comm: Comm, default: Kernels, crowding: float) -> tuple[Kernels, float, float, float]:
     """The kernels, and the bandwidths of the link to the host, of a CPU optimizer, and of both at once (or 0)."""
     comm.exchange([0])
-    own = _gpu_timings(comm.device, default) if comm.device.type == "cuda" else _cpu_timings()
+    timings = partial(_gpu_timings, comm.device, default) if comm.device.type == "cuda" else _cpu_timings
+    own = attempted(comm, "measuring the devices", timings)
     own |= _host_timings(comm) if comm.device.type == "cuda" else {}
     everyone = comm.gather_objects(own)
     # Each entry is seconds per unit: per call, per byte or per operation.
-    cost = {name: crowding * statistics.median_low(timings[name] for timings in everyone) for name in own}
+    cost = {name: crowding * statistics.median_low(each[name] for each in everyone) for name in own}
     matmul = Rates(*(1 / cost[f"matmul {dtype}"] for dtype in _DTYPES))
     if default.matmul.float8:
         matmul = replace(matmul, float8=matmul.bfloat16 * default.matmul.float8 / default.matmul.bfloat16)
@@ -224,9 +241,12 @@ def _gpu_timings(device: torch.device, default: Kernels) -> dict[str, float]:
 def _host_timings(comm: Comm) -> dict[str, float]:
     """All ranks start each probe together, so a host's ranks get their shares of its link and cores."""
     size, device = 96 * MIB, comm.device
-    pinned, loaded = host_empty((2, size), torch.uint8, device), torch.zeros(2, size, dtype=torch.uint8, device=device)
+
+    def buffers() -> tuple[Tensor, Tensor]:
+        return host_empty((2, size), torch.uint8, device), torch.zeros(2, size, dtype=torch.uint8, device=device)
+
+    pinned, loaded = attempted(comm, "measuring the link to the host", buffers)
     copies = [partial(to.copy_, x, non_blocking=True) for to, x in ((loaded[0], pinned[0]), (pinned[1], loaded[1]))]
-    comm.exchange([0])
     link_s, threads = typical_s(copies[0], device, repeats=4), torch.get_num_threads()
     torch.set_num_threads(update_threads(comm.lanes))
     try:
