@@ -25,6 +25,8 @@ from autopar.state.checkpoint.files import Contents, header_of
 _BLOCK_BYTES = 8 << 20
 _MAX_COPIERS = 16
 _USABLE_SHARE = 0.8
+_MADV_FREE, _MADV_HUGEPAGE = 8, 14
+"""Linux's numbers. A Python that was built for old systems lacks their names."""
 _MADV_WIPEONFORK = 18
 """A data loader's worker would otherwise hold on to the pages."""
 _spare: list[mmap.mmap] = []
@@ -69,7 +71,7 @@ def _region(size_bytes: int) -> mmap.mmap:
     _spare.clear()
     region = mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE)
     if sys.platform == "linux":
-        for advice in (mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK):
+        for advice in (_MADV_HUGEPAGE, _MADV_WIPEONFORK):
             with suppress(OSError):
                 region.madvise(advice)
     return region
@@ -88,7 +90,7 @@ def _read_once(header: bytes, region: mmap.mmap, size_bytes: int, recurs: bool) 
     yield header
     with memoryview(region)[:size_bytes] as view:
         yield view
-    if recurs:
+    if recurs and sys.platform == "linux":
         with suppress(OSError):
-            region.madvise(mmap.MADV_FREE)
+            region.madvise(_MADV_FREE)
             _spare.append(region)
