@@ -185,6 +185,21 @@ def test_a_copy_is_not_renewed_under_a_call_that_needs_it():
 
 
 @ranks(2)
+def test_a_users_cuda_graph_casts_for_itself_and_may_update_unseen():
+    losses = []
+    for model in with_and_without_copies(stack()):
+        backward(model, 0)
+        with mock.patch.multiple(copies, may_read=lambda x: False, writable=None):
+            backward(model, 0)
+        for _ in range(2):
+            for parameter in model.parameters():
+                parameter.cell.local.mul_(0.5)
+            losses.append(backward(model, 0))
+    for theirs, ours in zip(losses[:2], losses[2:], strict=True):
+        assert_close(ours, theirs)
+
+
+@ranks(2)
 def test_a_write_to_the_dtensor_that_was_assigned_is_seen():
     losses = []
     for model in with_and_without_copies(stack()):

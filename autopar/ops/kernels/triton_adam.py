@@ -84,7 +84,7 @@ def is_right_on(device):
     copy, numbers = values.bfloat16(), {"lr": 0.1, "beta1": 0.9, "beta2": 0.99, "eps": 1e-3, "weight_decay": 0.1}
     try:
         adam_with_copies([[*own, step, copy]], divisor, **numbers, is_decoupled=True)
-    except triton.TritonError:
+    except (triton.TritonError, RuntimeError):  # The latter is that of a compiler's pass, or of a launch.
         return False
     fused_adamw(*([x] for x in theirs), [], [step], amsgrad=False, maximize=False, grad_scale=divisor, **numbers)
     return all(torch.allclose(own[n], theirs[n]) for n in (0, 2, 3)) and torch.equal(copy, own[0].bfloat16())

@@ -58,6 +58,8 @@ class Update:
         """All rows are on one device."""
         groups: dict[tuple[int, torch.dtype | None, bool], list[Row]] = defaultdict(list)
         is_asked_for = bool(self.settings.get("fused"))
+        if rows and rows[0].tensors[0].is_cuda:
+            copies.note_capture([row.tensors[0] for row in rows])
         # Where the fused kernel runs anyway, the only gain would be to fold a division or a cast in.
         gains = (row.divisor is not None or copies.dtype_of(row.tensors[0]) for row in rows)
         may_fuse = self._may_fuse() and (not is_asked_for or any(gains))

@@ -13,8 +13,10 @@ from torch import Tensor
 
 from autopar.base.compat.tensors import CellTensor, copy_each_, is_lent, local_of
 from autopar.base.notes import ShardNotes, note, notes_of, settle
+from autopar.ops.kernels.library import may_read
 
 _KEY = "_autopar_copy"
+_IN_GRAPH = "_autopar_is_in_graph"
 _leases: weakref.WeakSet[Lease] = weakref.WeakSet()
 
 
@@ -22,6 +24,9 @@ class Lease:
     """The copies of these masters. While a call holds it for its backward, nothing writes to them."""
 
     def __init__(self, masters: Sequence[Tensor], dtypes: Sequence[torch.dtype]) -> None:
+        if note_capture(masters):
+            self.copies = [settle(master).to(dtype) for master, dtype in zip(masters, dtypes, strict=True)]
+            return
         stale = [
             (settle(master), dtype)
             for master, dtype in zip(masters, dtypes, strict=True)
@@ -31,8 +36,17 @@ class Lease:
             sources = [master for master, _ in stale]
             copy_each_(writable(sources, [dtype for _, dtype in stale]), sources)
             note_renewed(sources)
-        self.copies: list[Tensor] = [master.__dict__[_KEY] for master in masters]
+        self.copies = [master.__dict__[_KEY] for master in masters]
         _leases.add(self)
+
+
+def note_capture(masters: Sequence[Tensor]) -> bool:
+    """Whether the user is capturing a CUDA graph. Its replays will go unseen, so no copy is trusted again."""
+    is_capturing = not may_read(masters[0])
+    if is_capturing:
+        for master in masters:
+            drop(settle(master)).__dict__[_IN_GRAPH] = True
+    return is_capturing
 
 
 def dtype_of(master: Tensor) -> torch.dtype | None:
@@ -63,5 +77,5 @@ def writable(masters: Sequence[Tensor], dtypes: Sequence[torch.dtype | None]) ->
 
 def note_renewed(masters: Sequence[Tensor]) -> None:
     for master in masters:
-        if not is_lent(master):
+        if not (is_lent(master) or _IN_GRAPH in master.__dict__):
             note(master, ShardNotes(copy=master.__dict__[_KEY]))
