@@ -20,14 +20,19 @@ from autopar.ir.layout.spec import MeshShape
 from autopar.ops.kernels.attention import attention, attention_backward
 from autopar.space.nodes import Slot
 
+_ATTENTION = (attention, attention_backward)
+
 
 def outline(code: Code, mesh: MeshShape, padded: frozenset[sympy.Symbol], widths: frozenset[sympy.Symbol]) -> None:
     """Calls that depend on the ``padded`` lengths stay outside. The ``widths`` are symbols from the start."""
+    convolves = any(i.function is torch.ops.aten.convolution.default for i in code.instructions())
+    if convolves:
+        for segment in code.segments:
+            segment.instructions = [each for call in segment.instructions for each in _drawing_in_order(call)]
     reads = Counter(register for instruction in code.instructions() for register in instruction.inputs)
     reads.update(register for segment in code.segments for register in segment.exports.values())
     compiled: dict[str, Callable[..., Any]] = {}
     progress = RegionProgress()
-    convolves = any(i.function is torch.ops.aten.convolution.default for i in code.instructions())
     for segment in code.segments:
         outlined: list[Instruction] = []
         for block, group in groupby(segment.instructions, key=partial(_region_of, padded)):
@@ -47,6 +52,17 @@ def _in_usual_order(exports: dict[str, Register]) -> Iterator[Instruction]:
             yield Instruction("compute", "contiguous", (Slot(0),), [register], [exports[key]], 0)
 
 
+def _drawing_in_order(call: Instruction) -> Iterator[Instruction]:
+    """Random numbers follow the order in memory, which regions may not leave the same when they recompute."""
+    if call.op is not None and "random" in call.op.node.meta and call.op.node.target not in _ATTENTION:
+        inputs = [Register(x.shape, x.dtype) if len(x.shape) > 1 else x for x in call.inputs]
+        for given, ordered in zip(call.inputs, inputs, strict=True):
+            if ordered is not given:
+                yield Instruction(call.role, "contiguous", (Slot(0),), [given], [ordered], call.block)
+        call.inputs = inputs
+    yield call
+
+
 def _region_of(padded: frozenset[sympy.Symbol], instruction: Instruction) -> int | None:
     """Some calls stay outside: random ones, so that a recomputed one draws the same numbers; those that work in place;
     and attention, which fuses with nothing, and whose kernels are particular about the strides that Inductor picks.
@@ -54,7 +70,7 @@ def _region_of(padded: frozenset[sympy.Symbol], instruction: Instruction) -> int
     op = instruction.op
     if any(depends(register, padded) for register in (*instruction.inputs, *instruction.outputs)):
         return None
-    is_special = op is not None and ("random" in op.node.meta or op.node.target in (attention, attention_backward))
+    is_special = op is not None and ("random" in op.node.meta or op.node.target in _ATTENTION)
     stays_outside = is_special or instruction.is_in_place or instruction.work is not None or needs_host(instruction)
     return instruction.block if instruction.role in ("compute", "recompute") and not stays_outside else None
 
