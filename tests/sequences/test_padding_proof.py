@@ -40,6 +40,12 @@ def ones(h):
     return torch.ones(h.shape[1], h.shape[1], dtype=torch.bool)
 
 
+def windowed(h, mask, low):
+    places, q = torch.arange(h.shape[1]), h.unflatten(2, (2, -1)).transpose(1, 2)
+    seen = (places <= places[:, None]) & (places > places[:, None] - 2) & mask.bool()[:, None, None]
+    return by_hand(q, lambda scores: scores + torch.where(seen, 0.0, low))
+
+
 def convolve(m, h, padding):
     return F.conv1d(h.mT, m.convolution.weight, m.convolution.bias, padding=padding)
 
@@ -66,6 +72,7 @@ HARMLESS = {
     "masked keys": lambda m, h, mask, y: attend(h, attn_mask=mask.bool()[:, None, None])[:, 0],
     "causal by hand": lambda m, h, mask, y: by_hand(h, lambda s: s.masked_fill(~ones(h).tril(), -torch.inf)),
     "added mask": lambda m, h, mask, y: by_hand(h, lambda s: s + (1.0 - mask[:, None]) * -1e9),
+    "window": lambda m, h, mask, y: windowed(h, mask, -1e9),
     "masked mean": lambda m, h, mask, y: F.normalize(pooled(F.normalize(h, dim=-1), mask), dim=-1),
     "masked squares": lambda m, h, mask, y: ((h[..., 0] - y).square() * mask).sum() / mask.sum(),
     "last real token": lambda m, h, mask, y: h[torch.arange(2), (torch.arange(h.shape[1]) * (mask > 0)).argmax(1)],
@@ -90,6 +97,9 @@ HARMFUL = {
     "masked queries": lambda m, h, mask, y: by_hand(h, lambda s: s.masked_fill(mask[..., None] == 0, -1e9)),
     "inverted mask": lambda m, h, mask, y: attend(h, attn_mask=(mask == 0)[:, None, None]),
     "weak mask": lambda m, h, mask, y: by_hand(h, lambda s: s + (1.0 - mask[:, None]) * -5),
+    "mask that large scores outweigh": lambda m, h, mask, y: by_hand(h, lambda s: s + (1.0 - mask[:, None]) * -1e5),
+    "window that leaves NaN in the padding": lambda m, h, mask, y: windowed(h, mask, -torch.inf),
+    "labels below a large number": lambda m, h, mask, y: (h[..., 0] * (y.abs() * 10**7 - 10**8 > 0)).sum(1),
     "one ahead": lambda m, h, mask, y: by_hand(h, lambda s: s.masked_fill(~ones(h).tril(1), -torch.inf)),
     "blind first query": lambda m, h, mask, y: by_hand(h, lambda s: s.masked_fill(~ones(h).tril(-1), -1e9)),
     "positions from the end": lambda m, h, mask, y: h + m.places[-h.shape[1] :],

@@ -169,11 +169,13 @@ def _with_first_keys(
             settings = settings_of(op.node)
             if scores := scores_of(op.node):
                 conditions.update(dict.fromkeys(masks(scores), op))
-            elif settings.hidden is not None and not _has_sink(op.node):
+            elif settings.hidden is not None and not _has_sink(nodes.joint, op.node):
                 groups = filter(None, (settings.query_groups, settings.key_groups))
                 conditions.update(dict.fromkeys(((node, None) for node in groups), op))
                 window = min(window, math.inf if settings.low is None else 1 - settings.low)
-                if (settings.pattern.high or 0) < 0 or (settings.low or 0) > 0:
+                # Past a window's width, padded queries see no key, and their NaN would reach the gradients.
+                has_nan = settings.low is not None and settings.hidden == -math.inf
+                if has_nan or (settings.pattern.high or 0) < 0 or (settings.low or 0) > 0:
                     return _refusal(op)
         elif op.node.target in SOFTMAXES and regions.lengths.varies(op.result.meta.shape[op.template[0][1] :][:1]):
             conditions.update(dict.fromkeys(masks(op.operands[0].node), op))
@@ -197,9 +199,11 @@ def _with_first_keys(
     return PaddingProof(None, tuple(flags), window)
 
 
-def _has_sink(call: fx.Node) -> bool:
+def _has_sink(joint: Joint, call: fx.Node) -> bool:
     """Whether attention's result only counts as far as its keys outweigh a sink, which hidden ones never do."""
     out = (operator.getitem, "call", 0)
     share = (aten.unsqueeze.default, (aten.sigmoid.default, (aten.sub.Tensor, (operator.getitem, "call", 1), "_")), -1)
-    readers = [user for item in call.users if item.args[1] == 0 for user in item.users if not is_backward(user)]
-    return all(match((aten.mul.Tensor, out, share), user) for user in readers)
+    items = [item for item in call.users if item.args[1] == 0]
+    readers = [user for item in items for user in item.users if not is_backward(user)]
+    is_kept = not {*joint.outputs, *joint.updates.values()}.isdisjoint(items)
+    return not is_kept and all(match((aten.mul.Tensor, out, share), user) for user in readers)

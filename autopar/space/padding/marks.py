@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import filterfalse
 from typing import Any
 
 import torch
 from torch import fx
 
 from autopar.ir.graph import Joint, TensorMeta
+from autopar.ir.layout.sizes import Shape, divide
 from autopar.ir.packing import Mark, Pick
 from autopar.ops.kernels.attention import attention
 from autopar.ops.kernels.head import head_loss
@@ -16,7 +18,7 @@ from autopar.ops.kernels.losses import pick
 from autopar.ops.kernels.scores import token_scores
 from autopar.ops.rules.letters import aten, ops
 from autopar.passes.attention import settings_of
-from autopar.passes.editor import is_dim, value
+from autopar.passes.editor import is_backward, is_dim, value
 from autopar.passes.masks import HIDDEN_KEY, HIDDEN_QUERY, MaskReader, MaskTerms
 from autopar.passes.patterns import ADD, CAST, CLONE, MUL, SUM, VIEW, Past, behind, match
 from autopar.passes.picks import is_arange
@@ -27,6 +29,9 @@ _BROADCASTS = (VIEW, aten.unsqueeze.default, aten.expand.default)
 _CARRIERS = (*_BROADCASTS, aten.squeeze.dim, CLONE, CAST)
 _NEGATIONS = (aten.logical_not.default, aten.bitwise_not.default)
 _FLOORS = (aten.maximum.default, aten.clamp_min.default, aten.clamp.default)
+_LOGS = ops("log log2 log10")
+_HUGE = 3e4
+"""Two such numbers outweigh the least that hides a score."""
 _ADDED = {**dict.fromkeys(ops("mm bmm embedding"), 0), **dict.fromkeys(ops("addmm baddbmm"), 1)}
 """How many of a layer's first operands are added to it. The layers themselves are taken to hide nothing."""
 _TARGETS = {head_loss: 3, token_scores: 3, pick: 1}
@@ -118,13 +123,16 @@ class Marks:
         if len(shape) < 2:
             return None
         while index.target in _CARRIERS or match(_FROM_THE_FRONT, index, length=shape[1]):
-            if value(index).shape[:1] != shape[:1] or (index.target is CAST and value(index).dtype != torch.int64):
+            given = index.args[0 if index.target in _CARRIERS else 2]
+            is_moved = index.target is aten.expand.default and value(given).ndim != value(index).ndim
+            is_rounded = index.target is CAST and value(index).dtype != torch.int64
+            if is_moved or is_rounded or value(index).shape[:1] != shape[:1]:
                 return None
-            index = index.args[0 if index.target in _CARRIERS else 2]
+            index = given
         for kind, pattern in _PICKS.items():
             found = match(pattern, index) or {}
-            given = [found[name] for name in ("flags", "places") if name in found]
-            for flags, places in zip(given, given[::-1], strict=True):
+            parts = [found[name] for name in ("flags", "places") if name in found]
+            for flags, places in zip(parts, parts[::-1], strict=True):
                 if not isinstance(flags, fx.Node) or value(flags).shape != shape[:2]:
                     continue
                 if kind == "last":
@@ -133,6 +141,8 @@ class Marks:
                     is_plain = is_plain and is_arange(places)
                 else:
                     is_plain = behind(flags, VIEW, aten.unsqueeze.default, aten.squeeze.dim) in self._inputs
+                    counts = index, behind(index.args[0], CAST)
+                    is_plain = is_plain and all(value(count).dtype.itemsize >= 4 for count in counts)
                 if is_plain and is_dim(found["dim"], 1, flags) and is_dim(dim, 1, whole):
                     return kind, flags
         return None
@@ -160,13 +170,12 @@ def other_masks(joint: Joint, scores: fx.Node, hides: Callable[[Any], bool]) -> 
 
     def is_mask(node: fx.Node) -> bool:
         if source := joint.sources.get(node):
-            sizes = [size for size in value(node).shape if size != 1]
             is_learnt = source.kind == "parameter" and source.requires_grad
-            return not is_learnt and (len(sizes) > 1 or sizes == [value(scores).shape[-1]])
+            return value(node).dtype.is_floating_point and not is_learnt and not _is_factor(node, value(scores).shape)
         numbers = (abs(x) for x in (*node.args, *node.kwargs.values()) if isinstance(x, int | float))
-        is_scaled = keeps_places(node) or not _floats(node) or node.target is aten.constant_pad_nd.default
-        is_huge = is_scaled and node.target not in _BROADCASTS and any(exactly(-x).hides for x in numbers)
-        return node.target is aten.log.default or is_huge
+        is_scaled = keeps_places(node) or not node.all_input_nodes or node.target is aten.constant_pad_nd.default
+        is_huge = is_scaled and node.target not in _BROADCASTS and any(x >= _HUGE for x in numbers)
+        return node.target in _LOGS or is_huge
 
     def may_hide(node: fx.Node) -> bool:
         if keeps_places(node):
@@ -178,6 +187,23 @@ def other_masks(joint: Joint, scores: fx.Node, hides: Callable[[Any], bool]) -> 
 
     terms = dict.fromkeys(_terms_of(scores, hides))
     return list(filter(may_hide, terms))
+
+
+def _is_factor(stored: fx.Node, scores: Shape) -> bool:
+    """Whether it is a slope for each head, or one number that only scales products."""
+    sizes = [size for size in value(stored).shape if size != 1]
+    if sizes:
+        return len(sizes) == 1 < len(scores) - 1 and sizes[0] != scores[-1] and divide(scores[-3], sizes[0]) is not None
+
+    def forward(node: fx.Node) -> Iterator[fx.Node]:
+        return filterfalse(is_backward, node.users)
+
+    def scales(user: fx.Node) -> bool:
+        if keeps_places(user) and name_of(user) in ("mul", "div") and len(user.all_input_nodes) > 1:
+            return any(node.target in _ADDED for node in _reached(user, _floats))
+        return keeps_places(user) and len(user.all_input_nodes) == 1 and all(map(scales, forward(user)))
+
+    return all(map(scales, forward(stored)))
 
 
 def _flag_of(node: Any, hides: Callable[[Any], bool]) -> tuple[fx.Node, bool] | None:
@@ -196,7 +222,8 @@ def _terms_of(scores: fx.Node, hides: Callable[[Any], bool]) -> Iterator[fx.Node
         if not keeps_places(node):
             return []
         flag = _flag_of(node, hides)
-        return [x for x in _floats(node) if not ((flag or node.target in _FLOORS) and (hides(x) or x in (flag or ())))]
+        numbers = (x for x in node.all_input_nodes if value(x).dtype != torch.bool)
+        return [x for x in numbers if not ((flag or node.target in _FLOORS) and (hides(x) or x in (flag or ())))]
 
     return _reached(scores, operands)
 

@@ -15,14 +15,15 @@ import torch
 from torch import fx
 
 from autopar.ir.graph import TensorMeta
-from autopar.ops.rules.letters import argument, operand_names
+from autopar.ops.rules.letters import argument, operand_names, positions
+from autopar.ops.rules.losses import MEAN
 from autopar.ops.rules.options import Operator
 from autopar.ops.rules.pointwise import UNTAGGED, is_pointwise
 from autopar.ops.rules.rule import Call
 from autopar.space.nodes import replace
 
-HIDES = -6e4
-"""A score this low counts for nothing in a softmax."""
+_HIDES = (-(2.0**24), torch.finfo(torch.float16).min)
+"""A score counts for nothing in a softmax below the first, where float32 has no fractions left, or at the second."""
 
 
 class Range(NamedTuple):
@@ -39,7 +40,7 @@ class Range(NamedTuple):
 
     @property
     def hides(self) -> bool:
-        return at_most(self.high, HIDES)
+        return at_most(self.high, _HIDES[0]) or self.high == _HIDES[1]
 
     @property
     def sample(self) -> Any:
@@ -74,6 +75,9 @@ def join(ranges: Iterable[Range]) -> Range:
 
 
 def name_of(call: Any) -> str:
+    """That of a user's operator says nothing about what it does, so it is given a form that matches no other."""
+    if call.target.namespace not in ("aten", "prims", "autopar"):
+        return f"{call.target.name()}()"
     return call.target.overloadpacket.__name__.strip("_").removeprefix("bitwise_").removeprefix("logical_")
 
 
@@ -82,8 +86,6 @@ def is_elementwise(call: Call | fx.Node) -> bool:
 
 
 def _add(a: Range, b: Range) -> Range:
-    if a.hides or b.hides:
-        return Range(high=a.high if a.hides else b.high)
     return Range(
         *(
             x if x in (-math.inf, math.inf) else y if y in (-math.inf, math.inf) else x + y
@@ -94,6 +96,17 @@ def _add(a: Range, b: Range) -> Range:
 
 def _negated(a: Range) -> Range:
     return Range(-a.high, -a.low)
+
+
+def _score(a: Range, b: Range) -> Range:
+    """Of a sum of floating tensors. One that hides a score does so whatever is added, short of its opposite."""
+    low, other = (a, b) if a.hides else (b, a)
+    return Range(high=low.high) if low.hides and not _negated(other).hides else _add(a, b)
+
+
+def _exact(a: Range) -> Range:
+    """What a comparison of floats may rely on. Positive ones underflow, and a hidden score may lie above its bound."""
+    return a if a.is_constant or any(isinstance(bound, sympy.Expr) for bound in a) else ANY
 
 
 def _signed(*ranges: Range) -> Range:
@@ -138,9 +151,6 @@ _LOGIC: dict[str, Callable[..., Range]] = {
 }
 """For Boolean results."""
 _ARITHMETIC: dict[str, Callable[..., Range]] = {
-    "add": _add,
-    "sub": lambda a, b: ANY if b.hides else _add(a, _negated(b)),
-    "rsub": lambda a, b: ANY if a.hides else _add(b, _negated(a)),
     "neg": _negated,
     "mul": _signed,
     "div": _signed,
@@ -148,6 +158,11 @@ _ARITHMETIC: dict[str, Callable[..., Range]] = {
     "clamp": lambda a, low=ANY, high=POSITIVE: _signed(low, high),
     **dict.fromkeys(("clamp_min", "maximum"), lambda a, b: Range(b.low)),
     **dict.fromkeys(("sqrt", "rsqrt", "reciprocal"), _signed),
+}
+_TERMS: dict[str, Callable[..., tuple[Range, Range]]] = {
+    "add": lambda a, b: (a, b),
+    "sub": lambda a, b: (a, _negated(b)),
+    "rsub": lambda a, b: (b, _negated(a)),
 }
 _SELECTIONS: dict[str, Callable[..., Range]] = {
     "where": _where,
@@ -168,6 +183,7 @@ _FACTORS = {
     "native_dropout": [["input"]],
 }
 """A call's terms are zero where all operands of one group are. Rules state that only where ranks may hold summands."""
+_BACKWARDS = ("_backward", "_backward_data")
 _NEEDS_POSITIVE = ("log", "log2", "log10", "log1p", "sqrt", "rsqrt", "lgamma", "digamma")
 _NEEDS_DIVISOR = ("div", "floor_divide", "remainder", "fmod", "reciprocal", "xlogy", "atan2")
 _HAS_POLES = ("acos", "asin", "acosh", "atanh", "logit", "erfinv")
@@ -176,8 +192,14 @@ _HAS_POLES = ("acos", "asin", "acosh", "atanh", "logit", "erfinv")
 def _factors(operator: Operator) -> Sequence[Sequence[int]]:
     call, name = operator.call, name_of(operator.call)
     if name in _FACTORS:
-        return [[i for i, given in enumerate(operand_names(call)) if given in group] for group in _FACTORS[name]]
-    return operator.rule.linear or ([[0]] if "_backward" in name else ())
+        return [positions(call, *group) for group in _FACTORS[name]]
+    gradients = [index for index, given in enumerate(operand_names(call)) if "grad" in given]
+    return operator.rule.linear or ([gradients] if gradients and name.endswith(_BACKWARDS) else ())
+
+
+def is_averaged(call: Call) -> bool:
+    """Whether it is a loss, or the gradient of one, that divides by the number of its elements."""
+    return argument(call, "reduction") == MEAN and argument(call, "total_weight") is None
 
 
 def adds_nothing(operator: Operator, ranges: Sequence[Range]) -> bool:
@@ -244,7 +266,9 @@ def of_result(operator: Operator, index: int, ranges: Sequence[Range]) -> Range:
     if name in ("sum", "mean") and ranges[0] != ZERO:
         return _signed(ranges[0])
     is_zero = name != "all" and adds_nothing(operator, ranges) and all(ranges[i] == ZERO for i in operator.rule.added)
-    return ZERO if is_zero and meta.dtype != torch.bool else _SIGNS.get(name, unknown)
+    if is_zero and meta.dtype != torch.bool:
+        return ZERO
+    return NONNEGATIVE if name in _SIGNS and ranges[0].hides else _SIGNS.get(name, unknown)
 
 
 def _folded_number(number: Any, dtype: torch.dtype) -> Range:
@@ -262,12 +286,20 @@ def _of_elementwise(call: Call, ranges: Sequence[Range], dtype: torch.dtype) -> 
     if name == "to_copy" and dtype != torch.bool:
         is_kept = dtype.is_floating_point or (dtype.itemsize >= 4 and not call.operands[0].dtype.is_floating_point)
         return ranges[0] if is_kept else None
-    function = _SELECTIONS.get(name) or (_LOGIC if dtype == torch.bool else _ARITHMETIC).get(name)
-    if function is None or (call.kwargs and name != "to_copy") or argument(call, "alpha") not in (None, 1):
+    if (call.kwargs and name != "to_copy") or argument(call, "alpha") not in (None, 1):
         return None
+    if dtype == torch.bool:
+        ranges = [
+            _exact(x) if meta.dtype.is_floating_point else x for x, meta in zip(ranges, call.operands, strict=True)
+        ]
     given = _arguments(call, ranges)
+    if name in _TERMS and dtype != torch.bool:
+        return (_score if dtype.is_floating_point and len(ranges) > 1 else _add)(*_TERMS[name](*given[:2]))
+    function = _SELECTIONS.get(name) or (_LOGIC if dtype == torch.bool else _ARITHMETIC).get(name)
+    if function is None:
+        return None
     if name in ("mul", "div") and (given[0] == ZERO or (name == "mul" and given[1] == ZERO)):
         return ZERO
     if name == "clamp":
         given = [each for each, passed in zip(given, call.args, strict=True) if passed is not None or each is given[1]]
-    return function(*given[: 2 if name in ("add", "sub", "rsub") else 3])
+    return function(*given[:3])

@@ -171,9 +171,7 @@ def _check_sizes(operator: Operator, lengths: Lengths) -> None:
             varying = [x for x in letters if lengths.varies(equation.sizes[x])]
             if lengths.varies(size) and not (varying and all(_is_plain(operator, x) for x in varying)):
                 raise Unproven
-    is_mean = ranges.name_of(call) == "mean" or (
-        argument(call, "reduction") == 1 and argument(call, "total_weight") is None
-    )
+    is_mean = ranges.name_of(call) == "mean" or ranges.is_averaged(call)
     if is_mean and lengths.varies(sympy.sympify(product(call.operands[0].shape)) / product(result(call).shape)):
         raise Unproven
 

@@ -14,6 +14,8 @@ from collections.abc import Sequence
 from itertools import filterfalse
 from typing import Any
 
+import torch
+
 from autopar.ir.graph import Joint
 from autopar.ops.kernels.activations import rotate
 from autopar.ops.kernels.attention import TENSORS
@@ -23,7 +25,7 @@ from autopar.space.nodes import Op, Value
 from autopar.space.padding.facts import PackableCall, TokenFacts, Tokens
 from autopar.space.padding.marks import Marks
 from autopar.space.padding.mixing import MIXING
-from autopar.space.padding.ranges import ANY, ZERO, is_elementwise, join, name_of
+from autopar.space.padding.ranges import ANY, ZERO, is_averaged, is_elementwise, join, name_of
 from autopar.space.padding.regions import (
     Padded,
     Unproven,
@@ -114,7 +116,10 @@ class TokenFlow(TokenFacts):
         found = self._bounds(op, call.operands)
         require(not any(isinstance(each, Op) for each in found.values()))
         self.tokens.update(kept)
-        self.packable[op] = call
+        # A filler mixes a real token's numbers with the marks of a dead one, which may give an index out of range.
+        is_index = kept and not self.is_dear(op.result) and op.result.meta.dtype in (torch.int64, torch.int32)
+        if not (is_index and len(op.operands) > 1) or found[op.result].regions[-1].is_constant:
+            self.packable[op] = call
         return found
 
     def _first_position(self, op: Op) -> dict[Value, Any] | None:
@@ -131,6 +136,7 @@ class TokenFlow(TokenFacts):
         if shape[0] != self.rows or whole.weights or self.tokens.get(whole, tokens) != tokens:
             return None
         self.kept_starts.add(shape[1])
+        self.tokens.update({} if is_read else {whole: tokens})
         self.packable[op] = PackableCall([tokens if is_read else None], [None if is_read else tokens], True)
         return {op.result: Padded(regions=(ANY, ANY if is_read else ZERO))}
 
@@ -206,10 +212,10 @@ def _broadcasts(op: Op, tokens: Tokens) -> bool:
 def _ignores_count(op: Op, kept: dict[Value, Tokens]) -> bool:
     """Whether no argument but a result's shape tells how many tokens there are, and no result is divided by that."""
     call, rule = op.operator.call, op.operator.rule
-    if getattr(call.target, "namespace", None) not in ("aten", "autopar") and (rule.local or rule.expand):
+    if is_averaged(call) or (call.target.namespace not in ("aten", "autopar") and (rule.local or rule.expand)):
         return False
     if len(kept) < len(list(op.values())):
-        return "mean" not in name_of(call) and argument(call, "reduction") != 1 and (rule.is_scale or not rule.combine)
+        return "mean" not in name_of(call) and (rule.is_scale or not rule.combine)
     dim = argument(call, "dim")
     is_cut = isinstance(dim, int) and name_of(call).startswith(("slice", "narrow", "split"))
     return not is_cut or all(dim % x.meta.ndim != tokens.positions.dim for x, tokens in kept.items())  # type: ignore[union-attr]
