@@ -10,7 +10,9 @@ from tests.ranks import on_ranks
 from tests.runtime.tools import twins
 from tests.sequences.test_padding import CLASSES, ByHand, hide_keys, padded_batch, step
 
-PAST = torch.ones(12, 12, dtype=torch.long).tril()
+
+def past(dtype=torch.float32):
+    return torch.ones(12, 12, dtype=dtype).tril()
 
 
 class Encoder(nn.Module):
@@ -70,6 +72,7 @@ PACKED = {
     "gates that are zero": Encoder(lambda x, mask, _: total(x, mask) * (gates(x.detach() * mask) > 0).float().mean()),
     "a first score": Encoder(lambda x, *_: x.sum(-1)[:, 0].sin().sum()),
     "a sum for an index": Shifted(total),
+    "a scale after the mask": ByHand(lambda scores, mask: hide_keys(scores, mask, -1e20) / 2),
     "a stored scale": ByHand(Stored(torch.mul, 0.5)),
     "stored slopes": ByHand(Stored(lambda scores, slopes: scores + slopes[:, None, None] * torch.arange(12), [1.0, 2])),
 }
@@ -81,12 +84,16 @@ PADDED = {
     "underflow": Encoder(lambda x, mask, _: (x * ((x + (1.0 - mask) * -1e9).exp() == 0)).sin().sum()),
     "an operator's name": Encoder(lambda x, *_: (x * gate_backward(torch.zeros(8))).sin().sum()),
     "scores below the mask": ByHand(lambda scores, mask: hide_keys((scores - 9) * 2e4, mask, -1e5)),
-    "a stored low number": ByHand(Stored(lambda scores, low: scores.where(PAST.bool(), low), -1e9)),
-    "a stored factor of a mask": ByHand(Stored(lambda scores, low: scores + low * torch.ones(12, 12).triu(1), -1e12)),
-    "stored hidden keys": ByHand(Stored(lambda scores, bias: scores + bias[:12], [-1e12] * 3 + [0.0] * 13)),
-    "a mask of integers": ByHand(
-        lambda scores, mask: hide_keys(scores + (torch.ones_like(PAST).tril() - 1) * 10**12, mask)
+    "a stored low number": ByHand(Stored(lambda scores, low: scores.where(past(torch.bool), low), -1e9)),
+    "a stored factor of a mask": ByHand(Stored(lambda scores, low: scores + low * (1 - past()), -1e12)),
+    "a mask in two factors": ByHand(lambda scores, mask: hide_keys(scores - (1 - past()) * 2e4 * 2e4 * 9, mask)),
+    "a mask by a tiny divisor": ByHand(lambda scores, mask: hide_keys(scores - (1 - past()) / 1e-12, mask)),
+    "a mask by a zero divisor": ByHand(lambda scores, mask: hide_keys(scores - 1 / past(), mask)),
+    "a mask that is turned": ByHand(
+        lambda scores, mask: hide_keys(scores + torch.zeros(12, 12).masked_fill(past().T == 0, -1e12).T, mask)
     ),
+    "stored hidden keys": ByHand(Stored(lambda scores, bias: scores + bias[:12], [-1e12] * 3 + [0.0] * 13)),
+    "a mask of integers": ByHand(lambda scores, mask: hide_keys(scores + (past(torch.long) - 1) * 10**12, mask)),
 }
 
 

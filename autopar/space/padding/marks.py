@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import filterfalse
 from typing import Any
@@ -30,6 +31,7 @@ _CARRIERS = (*_BROADCASTS, aten.squeeze.dim, CLONE, CAST)
 _NEGATIONS = (aten.logical_not.default, aten.bitwise_not.default)
 _FLOORS = (aten.maximum.default, aten.clamp_min.default, aten.clamp.default)
 _LOGS = ops("log log2 log10")
+_DIVISORS = {aten.reciprocal.default: 0, aten.div.Tensor: 1}
 _HUGE = 3e4
 """Two such numbers outweigh the least that hides a score."""
 _ADDED = {**dict.fromkeys(ops("mm bmm embedding"), 0), **dict.fromkeys(ops("addmm baddbmm"), 1)}
@@ -172,10 +174,9 @@ def other_masks(joint: Joint, scores: fx.Node, hides: Callable[[Any], bool]) -> 
         if source := joint.sources.get(node):
             is_learnt = source.kind == "parameter" and source.requires_grad
             return value(node).dtype.is_floating_point and not is_learnt and not _is_factor(node, value(scores).shape)
-        numbers = (abs(x) for x in (*node.args, *node.kwargs.values()) if isinstance(x, int | float))
-        is_scaled = keeps_places(node) or not node.all_input_nodes or node.target is aten.constant_pad_nd.default
-        is_huge = is_scaled and node.target not in _BROADCASTS and any(x >= _HUGE for x in numbers)
-        return node.target in _LOGS or is_huge
+        divisor = node.args[_DIVISORS[node.target]] if node.target in _DIVISORS else None
+        by_key = isinstance(divisor, fx.Node) and value(divisor).shape[-1:] == value(scores).shape[-1:]
+        return node.target in _LOGS or _magnitude(node, hides) >= _HUGE or (by_key and not _has_product(node))
 
     def may_hide(node: fx.Node) -> bool:
         if keeps_places(node):
@@ -189,6 +190,25 @@ def other_masks(joint: Joint, scores: fx.Node, hides: Callable[[Any], bool]) -> 
     return list(filter(may_hide, terms))
 
 
+def _magnitude(node: Any, hides: Callable[[Any], bool]) -> float:
+    """The largest number that a call brings in, times what it scales unless a flag accounts for that."""
+    is_scaled = keeps_places(node) or not node.all_input_nodes or node.target is aten.constant_pad_nd.default
+    if not is_scaled or node.target in _BROADCASTS:
+        return 1
+    numbers = (abs(x) for x in (*node.args, *node.kwargs.values()) if isinstance(x, int | float))
+    largest = max(numbers, default=1)
+    if len(node.all_input_nodes) == 1 and keeps_places(node) and name_of(node) in ("mul", "div"):
+        factor = largest if name_of(node) == "mul" else 1 / largest if largest else math.inf
+        scaled = behind(node.all_input_nodes[0], *_CARRIERS)
+        is_flagged = keeps_places(scaled) and _flag_of(scaled, hides)
+        return factor if is_flagged else factor * max(_magnitude(scaled, hides), 1)
+    return largest
+
+
+def _has_product(node: fx.Node) -> bool:
+    return any(each.target in _ADDED for each in _reached(node, _floats))
+
+
 def _is_factor(stored: fx.Node, scores: Shape) -> bool:
     """Whether it is a slope for each head, or one number that only scales products."""
     sizes = [size for size in value(stored).shape if size != 1]
@@ -200,7 +220,7 @@ def _is_factor(stored: fx.Node, scores: Shape) -> bool:
 
     def scales(user: fx.Node) -> bool:
         if keeps_places(user) and name_of(user) in ("mul", "div") and len(user.all_input_nodes) > 1:
-            return any(node.target in _ADDED for node in _reached(user, _floats))
+            return _has_product(user)
         return keeps_places(user) and len(user.all_input_nodes) == 1 and all(map(scales, forward(user)))
 
     return all(map(scales, forward(stored)))
