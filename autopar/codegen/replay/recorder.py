@@ -7,6 +7,7 @@ its result in a cell; a tensor in a cell is copied to a fixed place when a captu
 
 from __future__ import annotations
 
+import logging
 import operator
 import weakref
 from collections.abc import Callable
@@ -25,6 +26,7 @@ from autopar.job.comm.transfer import Transfer
 from autopar.ops.kernels.random import drawing_from, mix, seeded
 
 _CAPTURED_METHODS = ("move", "combine")
+_logger = logging.getLogger("autopar")
 _value = operator.attrgetter("value")
 
 
@@ -198,9 +200,10 @@ class CallRecorder:
             return self._segment.call(node, args, kwargs)
         except torch.OutOfMemoryError:
             raise
-        except RuntimeError:  # It has to wait for the device.
+        except RuntimeError as error:  # It has to wait for the device.
             if self._segment.comm in node.all_input_nodes:
                 raise
+            _logger.debug("%s runs between the CUDA graphs: %s", node.name, error)
             self._values.update(boxes)
             return self._on_host(node)
 
@@ -223,8 +226,8 @@ class CallRecorder:
 
     def _draw(self, seed: HostValue, salt: int, device: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Each random call has a generator of its own, which the host seeds as ``seeded`` does the default one."""
-        generator = torch.Generator(device)
         self._tape.add(lambda: generator.manual_seed(mix(seed.value, salt)))
+        generator = torch.Generator(device)  # Only now, since none can be made during a capture.
         self._tape.capture(generator)
         with drawing_from(generator):
             return function(*args, **kwargs)
