@@ -39,7 +39,7 @@ from autopar.planner.task import Task, decided, first_rank, pricing_of, storage_
 from autopar.space.loop import CouplingError
 from autopar.space.space import Decisions
 
-HOST_S_PER_OPERATOR = 1.5e-4
+HOST_S_PER_OPERATOR = 1e-4
 """What a slow host takes for an operator of generated code, its share of the collectives included."""
 
 logger = logging.getLogger("autopar")
