@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from autopar.strategies import manual
 
 import autopar
+from autopar.strategies import manual
 from tests.experts.layers import Mixture
 from tests.runtime.tools import compiled, ranks, warnings, whole
 

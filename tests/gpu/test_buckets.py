@@ -7,13 +7,13 @@ from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
-from autopar.strategies import manual
 
 import autopar
 from autopar.codegen import buckets
 from autopar.frontends.check import check_here
 from autopar.job.comm.communicator import Comm
 from autopar.job.comm.transports import packed
+from autopar.strategies import manual
 from bench.sweep_models import build
 from tests.gpu.nccl import on_nccl_ranks
 from tests.ranks import on_ranks

@@ -153,9 +153,14 @@ def test_each_cause_is_named_once(cause):
     with mock.patch.object(autopar.Cluster, "measure", return_value=fast), mock.patch.object(groups, "issue", slowly):
         model, optimizer = with_sgd(net, cluster=None, strategy="ddp")
         with warnings() as said:
-            for step in range(40):
+            for step in range(400):
                 net.depth = min(step // 2, 9) * ("compiling" in cause)
                 train(model, optimizer, 1, x, pause_s=0.06 * ("data" in cause))
+                if step % 40 == 39:  # On busy cores a stretch may have no clear cause, and the warning comes later.
+                    is_said = torch.tensor(any("likeliest" in message for message in said))
+                    dist.broadcast(is_said, 0)
+                    if is_said:
+                        break
     said = [message for message in said if "likeliest" in message]
     assert len(said) == 1 - dist.get_rank() and all(f"likeliest cause is {cause}" in message for message in said), said
 

@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 import pytest
-from autopar.strategies import manual
 
 import autopar
 from autopar import planner
 from autopar.planner.simulator.rank import Activity, Rank
+from autopar.strategies import manual
 from bench.traced import on_trace
 from tests.planner.models import mlp, solve, transformer
 

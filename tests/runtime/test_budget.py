@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from autopar.strategies import SCHEDULES, manual
 from torch import nn
 
 import autopar
+from autopar.strategies import SCHEDULES, manual
 from tests.planner.models import MeanSquare, Transformer
 from tests.runtime.tools import assert_same, compiled, data, ranks, twins
 

@@ -4,9 +4,9 @@ import gc
 
 import pytest
 import torch
-from autopar.strategies import random
 from torch import nn
 
+from autopar.strategies import random
 from tests.pipeline.models import Layer, assert_arranged
 from tests.runtime.tools import assert_same, assert_sharded, data, ranks, twins
 

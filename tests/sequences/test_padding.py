@@ -5,13 +5,13 @@ import re
 import pytest
 import torch
 import transformers
-from autopar.strategies import manual
 from torch import nn
 
 import autopar
 from autopar.codegen.packed import depends
 from autopar.frontends import compiler
 from autopar.runtime.execute.snapshot import Snapshot
+from autopar.strategies import manual
 from tests.ranks import on_ranks
 from tests.runtime.tools import assert_close, assert_same, compiled, data, twins
 from tests.sequences.test_structure import language_model
