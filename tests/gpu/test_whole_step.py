@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from dataclasses import replace
 from functools import partial
 from unittest import mock
 
@@ -36,6 +37,13 @@ def _wide():
     return nn.Sequential(nn.Linear(8, 1024), *(nn.Linear(1024, 1024) for _ in range(6)), nn.Linear(1024, 3))
 
 
+def _half_offloaded(cluster):
+    """A plan in which the layers take turns, so that no rate or budget decides the mix."""
+    plan = autopar.solve(_wide(), cluster, (torch.ones(6, 8),), strategy="zero3", bucket_mb=0.1, offload=False)
+    params = {name: replace(param, offload=int(name[0]) % 2 == 1) for name, param in plan.params.items()}
+    return replace(plan, params=params, settings={**plan.settings, "offload": None, "cuda_graphs": None})
+
+
 def _loops():
     torch.manual_seed(0)
     for options in ({"offload": True}, {"offload": True, "microbatches": 2}, {}):
@@ -47,11 +55,7 @@ def _loops():
         assert bool(tasks) == bool(options)
         assert_sharded(model)
 
-    sizes = {"strategy": "zero3", "bucket_mb": 0.1}
-    peaks = [
-        autopar.solve(_wide(), "h100:2", (torch.ones(6, 8),), offload=x, **sizes).peak_memory for x in (True, False)
-    ]
-    plain, model = _pair(_wide(), memory=sum(peaks) // 2, **sizes)
+    plain, model = _pair(_wide(), plan=_half_offloaded("h100:2"), bucket_mb=0.1)
     loops.compare(plain, model, loops.plain_loop, loops.ADAMW)
     shards = [parameter.to_local() for parameter in model.parameters()]
     assert {shard.device.type for shard in shards} == {"cpu", "cuda"}
