@@ -176,7 +176,7 @@ def test_a_gpu_is_timed_without_its_slow_host():
     with (
         mock.patch.multiple(torch.cuda, Event=Event, current_stream=mock.DEFAULT),
         mock.patch.multiple(
-            probes, keep_gpu_waiting=lambda s: launch(s, 0), time=mock.Mock(perf_counter=lambda: now["host"])
+            probes, idle=lambda cycles: launch(cycles / 2e9, 0), time=mock.Mock(perf_counter=lambda: now["host"])
         ),
     ):
         assert probes.in_turns(calls, torch.device("cuda")) == pytest.approx([1e-5, 1e-2, 2e-5])

@@ -28,11 +28,6 @@ def is_transformed(tensor: torch.Tensor) -> bool:
     return torch._C._functorch.is_functorch_wrapped_tensor(tensor) or torch.autograd.forward_ad._current_level >= 0
 
 
-def keep_gpu_waiting(seconds: float) -> None:
-    """For about so long, on the current stream."""
-    torch.cuda._sleep(int(seconds * 2e9))
-
-
 def unregister(library: torch.library.Library) -> None:
     library._destroy()
 

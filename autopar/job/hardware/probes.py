@@ -19,7 +19,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from autopar.base.compat.operators import fused_adamw, keep_gpu_waiting
+from autopar.base.compat.graphs import idle
+from autopar.base.compat.operators import fused_adamw
 from autopar.base.errors import PlanError
 from autopar.ir.layout.convert import Kind
 from autopar.job.comm.agreement import everywhere
@@ -33,6 +34,7 @@ MIB = 2**20
 _DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 _ADAM_PASSES = 7
 """Fused Adam reads four tensors and writes three."""
+_GPU_CYCLES_PER_S = 2e9
 _HOST_BUSY_S = 0.1
 _SUSTAINED_S = 0.7
 """A GPU is faster in a burst than in training, where its power limit has lowered the clock."""
@@ -351,7 +353,7 @@ def _gpu_turn(
 ) -> Callable[[], tuple[float, float]]:
     """What waits for the device's and the host's seconds a call. A host that could fall behind gets a head start."""
     start, end, stream = *(torch.cuda.Event(enable_timing=True) for _ in range(2)), torch.cuda.current_stream(device)
-    keep_gpu_waiting(head_start_s)
+    idle(int(head_start_s * _GPU_CYCLES_PER_S))
     start.record(stream)
     started = time.perf_counter()
     for _ in range(repeats):
