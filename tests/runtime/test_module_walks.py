@@ -3,6 +3,7 @@
 from torch import nn
 
 import autopar
+from autopar.base.compat.modules import ModuleTree
 from tests.runtime.tools import ranks
 
 
@@ -33,3 +34,11 @@ def test_walks_follow_the_model():
         assert list(map(id, model.parameters())) == list(map(id, model.module.parameters()))
     model.train()
     assert inner[-1].calls == 2
+
+
+def test_a_child_that_moves_to_another_parent_changes_the_order():
+    root = nn.Sequential(nn.Sequential(), nn.Linear(2, 2), nn.Linear(2, 2))
+    tree = ModuleTree(root)
+    tree.modules()
+    root[0].append(root.pop(2))
+    assert list(map(id, tree.parameters())) == list(map(id, root.parameters()))

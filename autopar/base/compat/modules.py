@@ -30,12 +30,12 @@ class ModuleTree:
     def __init__(self, root: nn.Module) -> None:
         self._modules: list[nn.Module] = [root]
         self._children: list[Any] = []
+        self._counts: list[int] = []
 
     def modules(self) -> list[nn.Module]:
-        children = self._members("_modules")
-        if len(children) != len(self._children) or not all(map(is_, children, self._children)):
+        if self._count_children() != self._counts or not all(map(is_, self._members("_modules"), self._children)):
             self._modules = list(self._modules[0].modules())
-            self._children = self._members("_modules")
+            self._children, self._counts = self._members("_modules"), self._count_children()
         return self._modules
 
     def parameters(self) -> Iterator[nn.Parameter]:
@@ -44,6 +44,9 @@ class ModuleTree:
         unique = dict(zip(map(id, found), found, strict=True))
         unique.pop(id(None), None)
         return iter(unique.values())
+
+    def _count_children(self) -> list[int]:
+        return list(map(len, map(attrgetter("_modules"), self._modules)))
 
     def _members(self, table: str) -> list[Any]:
         tables = filter(None, map(attrgetter(table), self._modules))
