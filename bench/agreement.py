@@ -26,7 +26,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import autopar
 from autopar.job.comm import agreement, lanes
-from autopar.job.comm.transports.notes import ControlPlane
+from autopar.job.comm.transports.control import ControlPlane
 from autopar.job.launch import run_ranks
 
 

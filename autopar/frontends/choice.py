@@ -48,8 +48,7 @@ def cluster_for(comm: Comm, options: Options) -> Cluster:
                 return Cluster.measure(comm.mesh)
         except PlanError as error:
             cluster = Cluster(**vars(presumed(comm)))
-            if comm.index == 0:
-                _logger.warning('Planning with the figures of the preset "%s". %s', cluster.name, error)
+            comm.log.warning('Planning with the figures of the preset "%s". %s', cluster.name, error)
     if options.cluster and math.prod(cluster.shape) != comm.size:
         raise OptionError(
             f"`cluster` describes {math.prod(cluster.shape)} devices, {cluster.shape}, but the mesh is {comm.shape}. "

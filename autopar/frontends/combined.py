@@ -14,7 +14,7 @@ from autopar.job.hardware.cluster import Cluster
 from autopar.plan import Plan
 from autopar.plan.options import Options
 from autopar.plan.record import ParamPlan
-from autopar.state.parameters.masters import storage_of
+from autopar.state.parameters.masters import is_offloaded, storage_of
 from autopar.state.tensors.dtensors import local_of
 
 
@@ -85,7 +85,7 @@ def _params(model: nn.Module, parts: Mapping[str, tuple[Plan, int]]) -> dict[str
 
 
 def _memory_parts(model: nn.Module, parts: Mapping[str, tuple[Plan, int]], options: Options) -> dict[str, int]:
-    on_device: list[Any] = [p for p in model.parameters() if not storage_of(p)[1]]  # type: ignore[arg-type]
+    on_device: list[Any] = [p for p in model.parameters() if not is_offloaded(p)]  # type: ignore[arg-type]
     trainable_bytes = sum(local_of(p).nbytes for p in on_device if p.requires_grad)
     return {
         "parameters": sum(local_of(p).nbytes for p in on_device),

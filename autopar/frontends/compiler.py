@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import fnmatch
 import glob
-import logging
 from collections.abc import Mapping, Sequence
 from collections.abc import Set as AbstractSet
 from contextlib import nullcontext
@@ -57,7 +56,6 @@ from autopar.state.parameters import masters
 from autopar.state.parameters.precision import graph_dtypes
 
 _MOST_SAMPLED = 2**23
-_logger = logging.getLogger("autopar")
 
 
 def optimized_trace(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], settings: Settings) -> Trace:
@@ -156,8 +154,7 @@ class MeshCompiler:
     def trace(self, request: Request) -> Trace:
         """The trace, once every rank has made the same one."""
         comm, name = self._comm, type(request.module).__name__
-        if comm.index == 0:
-            _logger.info("Tracing %s", name)
+        comm.log.info("Tracing %s", name)
         with Phase(f"Tracing {name}").running():
             trace = agreement.everywhere(comm, f"tracing {name}", lambda: self._trace_here(request), TraceError)
         if comm.size > 1:
@@ -206,8 +203,8 @@ class MeshCompiler:
 
     def reads_order(self, trace: Trace) -> bool:
         joint = (trace.padded or trace).joint
-        if (reader := order_reader(joint)) and self._comm.index == 0:
-            _logger.info("Rows stay on their ranks, since %s may depend on their order.", reader)
+        if reader := order_reader(joint):
+            self._comm.log.info("Rows stay on their ranks, since %s may depend on their order.", reader)
         return reader is not None
 
     def _plan_and_generate(self, trace: Trace, request: Request, options: Options) -> tuple[Joint, Plan, Program]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import logging
 import math
 import threading
 import weakref
@@ -44,8 +43,6 @@ from autopar.state.parameters.parking import (
 )
 from autopar.state.tensors.dtensors import local_of
 from autopar.state.tensors.sources import TensorSource
-
-_logger = logging.getLogger("autopar")
 
 
 @dataclass
@@ -93,8 +90,7 @@ def init_sharded(
     keep_adapters_whole()
     built.parameter_count = sum(parameter.numel() for parameter in parameters)
     built.local_bytes = sum(local_of(parameter).nbytes for parameter in parameters)
-    if comm.index == 0:
-        _logger.info("Built %s parameters, %.1f MiB a rank.", f"{built.parameter_count:,}", built.local_bytes / 2**20)
+    comm.log.info("Built %s parameters, %.1f MiB a rank.", f"{built.parameter_count:,}", built.local_bytes / 2**20)
 
 
 def _checked_device(device: Any, comm: Comm) -> torch.device:

@@ -6,25 +6,25 @@ import atexit
 import logging
 import math
 import os
-import re
 import socket
 import sys
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from autopar.base.compat.groups import mesh_of_groups
+from autopar.base.compat.distributed import mesh_of_groups
 from autopar.base.errors import OptionError, RankMismatchError
 from autopar.ir.layout.spec import coordinate_of
 from autopar.job.comm import agreement
 from autopar.job.comm.communicator import Comm
-from autopar.job.rendezvous import connecting, host_identity, meet, member_group, new_store
+from autopar.job.launchers import is_launched, launchers_host, translate_launcher
+from autopar.job.rendezvous import connecting, host_identity, member_group, new_store, rendezvous_of
 
 MAX_AXES = 3
 
@@ -35,24 +35,6 @@ _meshes: dict[tuple[Any, str, tuple[int, ...], tuple[int, ...]], DeviceMesh] = {
 _logger = logging.getLogger("autopar")
 
 
-class _LauncherVariables(NamedTuple):
-    """The names of a launcher's environment variables."""
-
-    name: str
-    rank: str
-    ranks: str
-    local_rank: str
-    ranks_on_host: str
-
-
-# mpirun inside an allocation starts its own helpers with srun, so it comes first.
-_LAUNCHERS = (
-    _LauncherVariables("mpirun", *(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))),
-    _LauncherVariables("mpirun", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
-    _LauncherVariables("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"),
-)
-
-
 def init_mesh(shape: int | Sequence[int] | None = None) -> DeviceMesh:
     """A mesh of all ranks. Under torchrun, srun or mpirun this joins the job; alone, it makes a job of one rank.
 
@@ -60,13 +42,13 @@ def init_mesh(shape: int | Sequence[int] | None = None) -> DeviceMesh:
     unless the job was already started with gloo alone.
     """
     if not dist.is_initialized():
-        _translate_launcher()
+        translate_launcher()
         _checked_shape(shape, [0] * (int(os.environ["WORLD_SIZE"]) if is_launched() else 1))
         _join_job()
     backend = str(dist.get_backend_config())
     on_cuda = torch.cuda.is_available() and ("nccl" in backend or "fake" in backend)
     if "fake" in backend:
-        hosts: list[Any] = [_launchers_host(rank) for rank in range(dist.get_world_size())]
+        hosts: list[Any] = [launchers_host(rank) for rank in range(dist.get_world_size())]
     else:
         if on_cuda:
             _select_device(dist.group.WORLD)
@@ -81,13 +63,13 @@ def reshaped(mesh: DeviceMesh, shape: Sequence[int]) -> DeviceMesh:
     """The ranks of ``mesh``, in the same order, in another shape. All of them call it, and no other rank needs to."""
     if tuple(shape) == tuple(mesh.shape):
         return mesh
-    ranks = _ranks_of(mesh)
+    ranks = ranks_of(mesh)
     assert math.prod(shape) == len(ranks)
     _meshes.setdefault((dist.group.WORLD, mesh.device_type, ranks, tuple(mesh.shape)), mesh)
     return _mesh(mesh.device_type, ranks, tuple(shape), str(dist.get_backend(mesh.get_group(0))))
 
 
-def _ranks_of(mesh: DeviceMesh) -> tuple[int, ...]:
+def ranks_of(mesh: DeviceMesh) -> tuple[int, ...]:
     return tuple(np.ravel(mesh.mesh.tolist()).tolist())
 
 
@@ -124,40 +106,6 @@ def check_mesh(mesh: Any) -> DeviceMesh:
     return mesh
 
 
-def _translate_launcher() -> None:
-    """Give a process that srun or mpirun started the variables that torchrun would have."""
-    env = os.environ
-    found = [each for each in _LAUNCHERS if each.rank in env and each.ranks in env]
-    # srun may set MPI's rank and size too, but not the rest.
-    launcher = max(found, key=lambda each: each.local_rank in env, default=None)
-    if is_launched() or (launcher and int(env[launcher.ranks]) == 1):
-        return
-    if launcher is None:
-        if "SLURM_PROCID" in env and int(env.get("SLURM_NTASKS", 1)) > 1:
-            raise OptionError(
-                f"SLURM gave this job {env['SLURM_NTASKS']} tasks, but this process is not a task of srun, and would "
-                "train alone. Start the script with srun or torchrun; for one rank, set RANK=0 WORLD_SIZE=1."
-            )
-        return
-    ranks = env[launcher.ranks]
-    # SLURM lists the tasks of all hosts, as in "8(x4)".
-    on_host = re.fullmatch(r"(\d+)(\(x\d+\))?", env.get(launcher.ranks_on_host, ""))
-    if "MASTER_ADDR" not in env and not (on_host and on_host[1] == ranks):
-        raise OptionError(
-            f"{launcher.name} started {ranks} ranks, which need an address to meet at. "
-            "Set MASTER_ADDR to the host of rank 0, and MASTER_PORT to a free port there."
-        )
-    env.update(RANK=env[launcher.rank], WORLD_SIZE=ranks)
-    env.setdefault("LOCAL_RANK", env.get(launcher.local_rank, env[launcher.rank]))
-    env.setdefault("LOCAL_WORLD_SIZE", on_host[1] if on_host else ranks)
-    env.setdefault("MASTER_ADDR", "127.0.0.1")
-    env.setdefault("MASTER_PORT", str(20_000 + int(env.get("SLURM_JOB_ID", 9500)) % 10_000))
-
-
-def is_launched() -> bool:
-    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
-
-
 def _join_job() -> None:
     backend = _CUDA_BACKEND if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
     if is_launched() and (os.environ["WORLD_SIZE"] != "1" or "MASTER_ADDR" in os.environ):
@@ -188,7 +136,7 @@ def _card() -> str:
 def _select_device(world: dist.ProcessGroup) -> None:
     """A rank keeps the GPU that it was given. Ranks that all sit on their first one, and share it, spread out."""
     host, card = host_identity(), _card()
-    everyone = meet(range(world.size())).gather("cards", [host, torch.cuda.current_device(), card])
+    everyone = rendezvous_of(range(world.size())).gather("cards", [host, torch.cuda.current_device(), card])
     local = {rank: index for rank, (other, index, _) in enumerate(everyone) if other == host}
     if not any(local.values()) and sum(other == card for *_, other in everyone) > 1:
         place = int(os.environ.get("LOCAL_RANK", list(local).index(dist.get_rank())))
@@ -197,7 +145,7 @@ def _select_device(world: dist.ProcessGroup) -> None:
 
 def _share_devices(uuid: str) -> None:
     """NCCL refuses two ranks on one GPU, unless each claims a host of its own. Ranks may number their GPUs alike."""
-    places = [*map(tuple, meet(range(dist.get_world_size())).gather("places", [socket.gethostname(), uuid]))]
+    places = [*map(tuple, rendezvous_of(range(dist.get_world_size())).gather("places", [socket.gethostname(), uuid]))]
     if len(set(places)) == len(places):
         return
     os.environ.setdefault("NCCL_HOSTID", f"autopar-{dist.get_rank()}")
@@ -208,17 +156,17 @@ def _share_devices(uuid: str) -> None:
         _logger.warning("%d ranks share %d GPU(s). Results are right, but slow.", len(places), len(set(places)))
 
 
-def _launchers_host(rank: int) -> int:
-    return rank // int(os.environ.get("LOCAL_WORLD_SIZE", rank + 1))
-
-
 def _hosts_of_ranks(shape: Any) -> list[Any]:
     """Also checks that they ask for one shape. A launcher may count one machine as several hosts."""
     text = repr(tuple(shape) if isinstance(shape, Sequence) else shape if shape is None else (shape,))
-    own, ranks = [text, f"{host_identity()} {_launchers_host(dist.get_rank())}"], tuple(range(dist.get_world_size()))
+    own, ranks = [text, f"{host_identity()} {launchers_host(dist.get_rank())}"], tuple(range(dist.get_world_size()))
     # Once there is a mesh, a rank may be waiting at one of its meetings instead.
     mesh = next((mesh for key, mesh in _meshes.items() if key[0] is dist.group.WORLD and key[2] == ranks), None)
-    rows = meet(ranks).gather("hosts", own) if mesh is None else agreement.gather(Comm.of(mesh), "in init_mesh", own)
+    rows = (
+        rendezvous_of(ranks).gather("hosts", own)
+        if mesh is None
+        else agreement.gather(Comm.of(mesh), "in init_mesh", own)
+    )
     texts, hosts = zip(*rows, strict=True)
     for rank, other in enumerate(texts):
         if other != texts[0]:
@@ -245,3 +193,15 @@ def _checked_shape(shape: Any, hosts: Sequence[Any]) -> tuple[int, ...]:
             f"Start it with `torchrun --nproc-per-node {math.prod(sizes)}`, or leave the shape out."
         )
     return sizes
+
+
+def all_ranks() -> Comm:
+    """Joins the job if need be."""
+    if not dist.is_initialized():
+        init_mesh()
+    return _all_ranks(dist.group.WORLD)
+
+
+@lru_cache(maxsize=1)
+def _all_ranks(world: dist.ProcessGroup) -> Comm:
+    return Comm.of(init_mesh())

@@ -15,8 +15,8 @@ import torch.distributed as dist
 from autopar.base.compat import patches
 from autopar.base.errors import OptionError
 from autopar.job.comm import agreement
-from autopar.job.comm.communicator import Comm
-from autopar.job.mesh import init_mesh, is_launched
+from autopar.job.launchers import is_launched
+from autopar.job.mesh import all_ranks
 
 
 class _Listener:
@@ -59,23 +59,12 @@ def _obey_parent() -> None:
     os._exit(0)
 
 
+_listener = lru_cache(maxsize=1)(_Listener)
+
+
 def stop_requested() -> bool:
     """Whether any rank has got SIGTERM or SIGUSR1 since the first call. Every rank calls this, once a step."""
     has_signal = _listener().has_signal
     if not dist.is_initialized() and not is_launched():
         return has_signal
     return agreement.on_any_rank(all_ranks(), "calling stop_requested", has_signal)
-
-
-def all_ranks() -> Comm:
-    if not dist.is_initialized():
-        init_mesh()
-    return _all_ranks(dist.group.WORLD)
-
-
-_listener = lru_cache(maxsize=1)(_Listener)
-
-
-@lru_cache(maxsize=1)
-def _all_ranks(world: dist.ProcessGroup) -> Comm:
-    return Comm.of(init_mesh())

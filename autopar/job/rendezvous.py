@@ -18,8 +18,7 @@ from typing import Any
 import psutil
 import torch.distributed as dist
 
-from autopar.base.compat.distributed import default_store, wrap_rendezvous
-from autopar.base.compat.groups import group_from_store
+from autopar.base.compat.distributed import default_store, group_from_store, wrap_rendezvous
 from autopar.base.errors import AutoparError
 
 _POLL_S = 0.002
@@ -27,11 +26,11 @@ MAX_JOINED_RANKS = 16
 """Up to this many, all pairs of a group connect at once. In a larger one, two ranks do at their first message."""
 _IS_NEW = "autopar-attempt"
 """A key in a store that no earlier attempt has used."""
-_meetings: Counter[tuple[int, ...]] = Counter()
+_uses: Counter[tuple[int, ...]] = Counter()
 
 
 @dataclass
-class Meeting:
+class Rendezvous:
     """A part of the job's store that is new, and belongs to these ranks."""
 
     name: str
@@ -48,27 +47,27 @@ class Meeting:
         return [value for _, value in sorted(map(json.loads, self.store.get(key).splitlines()))]
 
 
-def meet(ranks: Sequence[int], rank: int | None = None, store: dist.Store | None = None) -> Meeting:
+def rendezvous_of(ranks: Sequence[int], rank: int | None = None, store: dist.Store | None = None) -> Rendezvous:
     """All these ranks call it, and no other. Gloo can connect them afterwards. The defaults are the running job's."""
     members = tuple(ranks)
-    _meetings[members] += 1
-    name = "autopar-" + hashlib.sha256(repr((members, _meetings[members])).encode()).hexdigest()[:16]
+    _uses[members] += 1
+    name = "autopar-" + hashlib.sha256(repr((members, _uses[members])).encode()).hexdigest()[:16]
     server: Any = default_store() if store is None else store
     number = members.index(dist.get_rank() if rank is None else rank)
-    meeting = Meeting(name, dist.PrefixStore(name, server), len(members), number)
+    rendezvous = Rendezvous(name, dist.PrefixStore(name, server), len(members), number)
     layers = [server]
     while isinstance(server, dist.PrefixStore):
         layers.append(server := server.underlying_store)
     if isinstance(server, dist.TCPStore) and not any(layer.check([_IS_NEW]) for layer in layers):
-        attempt = _attempt(meeting, meeting.store.timeout.total_seconds())
-        meeting.store = dist.PrefixStore(str(attempt), meeting.store)
-        _choose_interface(meeting, server.host)
-    return meeting
+        attempt = _attempt(rendezvous, rendezvous.store.timeout.total_seconds())
+        rendezvous.store = dist.PrefixStore(str(attempt), rendezvous.store)
+        _choose_interface(rendezvous, server.host)
+    return rendezvous
 
 
 def new_store(store: dist.Store, rank: int, ranks: int) -> dist.Store:
     """A part of the launcher's store for this attempt's ``init_process_group``."""
-    part = meet(range(ranks), rank, store).store
+    part = rendezvous_of(range(ranks), rank, store).store
     part.set(_IS_NEW, "")
     return part
 
@@ -78,7 +77,7 @@ def separate_attempts() -> None:
 
     After a restart by torchrun, its ranks would find the last attempt's addresses, under plain DDP too.
     """
-    wrap_rendezvous("env", new_store)
+    wrap_rendezvous(new_store)
 
 
 @contextmanager
@@ -100,9 +99,9 @@ def connecting(ranks: int) -> AbstractContextManager[None]:
 
 def member_group(ranks: Sequence[int], backend: str) -> dist.ProcessGroup:
     """A new process group. Its members make their groups in one order, and no other rank takes part."""
-    meeting = meet(sorted(ranks))
+    rendezvous = rendezvous_of(sorted(ranks))
     with connecting(len(ranks)):
-        return group_from_store(sorted(ranks), backend, meeting.store, meeting.name)
+        return group_from_store(sorted(ranks), backend, rendezvous.store, rendezvous.name)
 
 
 def host_identity() -> int:
@@ -113,14 +112,14 @@ def host_identity() -> int:
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7], "big")
 
 
-def _attempt(meeting: Meeting, timeout_s: float) -> int:
+def _attempt(rendezvous: Rendezvous, timeout_s: float) -> int:
     """A number that no earlier attempt of the job has had.
 
     torchrun keeps its store over restarts, and each host counts them for itself. So the first rank draws the number,
     and leaves it for the latest tickets that the others have drawn, until all have found it.
     """
-    store, count = meeting.store, meeting.count
-    if meeting.number:
+    store, count = rendezvous.store, rendezvous.count
+    if rendezvous.number:
         attempt = int(store.get(f"answer/{store.add('tickets', 1)}"))
         store.add(f"joined/{attempt}", 1)
         return attempt
@@ -136,13 +135,13 @@ def _attempt(meeting: Meeting, timeout_s: float) -> int:
     return attempt
 
 
-def _choose_interface(meeting: Meeting, master: str) -> None:
+def _choose_interface(rendezvous: Rendezvous, master: str) -> None:
     """Gloo would listen where the host's name resolves, which is often a loopback address that no other host reaches.
 
     The route to the store is known to work. Ranks that reach it by loopback take their route to another rank.
     """
     own = _address_towards(master)
-    others = [address for address in meeting.gather("addresses", own) if address]
+    others = [address for address in rendezvous.gather("addresses", own) if address]
     if not own and others:
         own = _address_towards(others[0])
     for interface, entries in psutil.net_if_addrs().items():

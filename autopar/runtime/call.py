@@ -70,7 +70,3 @@ class Invocation(NamedTuple, Generic[Kind_co]):
     @property
     def shapes(self) -> Shapes:
         return tuple([leaf.shape for leaf in self.leaves])
-
-
-def autocast_dtype(device_type: str) -> torch.dtype | None:
-    return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None

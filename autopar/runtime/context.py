@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import itertools
-import logging
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
@@ -36,7 +35,6 @@ from autopar.state.tensors.whole import ranks
 from autopar.state.tensors.whole.tensor import WholeDTensor
 
 _COSTLY_OUTPUT_SHARE = 0.05
-_logger = logging.getLogger("autopar")
 _numbers = itertools.count()
 _contexts: weakref.WeakSet[ModelContext] = weakref.WeakSet()
 
@@ -183,8 +181,7 @@ class ModelContext:
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self._said:
             self._said.add(topic)
-            if self.comm.index == 0:
-                _logger.warning("%s", message)
+            self.comm.log.warning("%s", message)
 
     def state_bytes(self, parameters: Iterable[Tensor], on_host: bool = False) -> int:
         """The memory of these masters, with their gradients and optimizer state."""

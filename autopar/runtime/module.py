@@ -100,7 +100,7 @@ class ParallelModule(Wrapper):
         """The parameters and buffers of a meta model that have no values yet."""
         return self._context.unfilled
 
-    def spare_host_bytes(self) -> float:
+    def _spare_host_bytes(self) -> float:
         budgets = [self._context.options.host_memory, *(plan.settings.get("host_memory") for plan in self.plans)]
         taken_bytes = max((plan.host_memory for plan in self.plans), default=0)
         return max(next(filter(None, budgets), math.inf) - taken_bytes, 0)

@@ -25,7 +25,7 @@ from autopar.job import rendezvous
 from autopar.job.comm import agreement
 from autopar.job.comm.communicator import Comm
 from autopar.job.comm.transports import host
-from autopar.job.comm.transports.notes import ControlPlane
+from autopar.job.comm.transports.control import ControlPlane
 from autopar.runtime.measure.meter import Meter
 from autopar.state.checkpoint import shards
 from autopar.state.checkpoint.weights import ModelTensors
@@ -228,10 +228,10 @@ def files_of_a_load(shape, layout, path):
     dist.init_process_group("fake", store=FakeStore(), rank=math.prod(shape) - 1, world_size=math.prod(shape))
     mesh = autopar.init_mesh(shape)
     model = nn.ParameterList(autopar.sharded_parameter(torch.zeros(1024, 2), mesh, layout) for _ in range(40))
-    outgoing, opened = shards.Outgoing(ModelTensors(model)), set()
+    outgoing, opened = shards.CheckpointWriter(ModelTensors(model)), set()
     keys = [outgoing.add(str(number), parameter) for number, parameter in enumerate(model)]
     files = [{"name": str(rank), "bytes": 0, "sha256": ""} for rank in range(mesh.size())]
-    incoming = shards.Incoming(Path(path), {"mesh": shape, "tensors": outgoing.table, "files": files})
+    incoming = shards.CheckpointReader(Path(path), {"mesh": shape, "tensors": outgoing.table, "files": files})
     with mock.patch.object(shards, "read_header", lambda file: opened.add(file) or defaultdict(mock.Mock)):
         for key, parameter in zip(keys, model, strict=True):
             shards.fill(parameter, incoming.source(key))

@@ -107,7 +107,7 @@ class Vote(NamedTuple):
 
 def agree():
     comm = Comm.of(autopar.init_mesh())
-    votes = agreement.share(comm, {"step": "voting"}, Vote(comm.index - 1, comm.index == 1))
+    votes = agreement.extremes(comm, {"step": "voting"}, Vote(comm.index - 1, comm.index == 1))
     assert votes == [Vote(-1, False), Vote(0, True)] and votes[1].is_ready is True
     assert agreement.gather(comm, "naming", f"rank {comm.index}") == ["rank 0", "rank 1"]
     assert agreement.on_any_rank(comm, "asking", comm.index == 1)

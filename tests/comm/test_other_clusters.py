@@ -45,8 +45,8 @@ def test_gloo_takes_the_interface_that_reaches_the_other_hosts(routes, other, gi
     monkeypatch.setattr(os, "environ", {"GLOO_SOCKET_IFNAME": given} if given else {})
     store = dist.HashStore()
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(rendezvous.Meeting("", store, 2, 1).gather, "addresses", other)
-        rendezvous._choose_interface(rendezvous.Meeting("", store, 2, 0), "master")
+        pool.submit(rendezvous.Rendezvous("", store, 2, 1).gather, "addresses", other)
+        rendezvous._choose_interface(rendezvous.Rendezvous("", store, 2, 0), "master")
     assert os.environ.get("GLOO_SOCKET_IFNAME") == expected
 
 

@@ -106,9 +106,9 @@ def test_a_job_recovers(script, tmp_path):
 def test_ranks_agree_on_a_new_attempt_whatever_earlier_ones_left():
     store = dist.HashStore()
     for expected, count in enumerate((3, 3, 5, 2, 1), 1):
-        meetings = [rendezvous.Meeting("", store, count, number) for number in reversed(range(count))]
+        meetings = [rendezvous.Rendezvous("", store, count, number) for number in reversed(range(count))]
         with ThreadPoolExecutor(count) as pool:
             assert set(pool.map(rendezvous._attempt, meetings, [20] * count)) == {expected}
         store.add("tickets", expected)  # Of ranks that died before their answer.
     with pytest.raises(rendezvous.AutoparError, match="Only 1 of 2 ranks joined"):
-        rendezvous._attempt(rendezvous.Meeting("", store, 2, 0), 0)
+        rendezvous._attempt(rendezvous.Rendezvous("", store, 2, 0), 0)

@@ -1,12 +1,15 @@
 """The running backward pass, and hooks around it."""
 
 from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 import torch.utils.checkpoint
 
 backward_number = torch._C._current_graph_task_id
+_innermost_hooks = torch._C._autograd._top_saved_tensors_default_hooks  # type: ignore[attr-defined]
 StopRecomputation = torch.utils.checkpoint._StopRecomputationError
 """Ends a checkpoint's second run, once it has made all that backward needs."""
 
@@ -28,20 +31,14 @@ def after_backward(callback: Any) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def pop_saved_tensors_hooks() -> list[Any]:
-    """Take all ``saved_tensors_hooks`` off, such as a running checkpoint's. Returns them, outermost first."""
-    hooks: list[Any] = []
-    while (pair := torch._C._autograd._top_saved_tensors_default_hooks(True)) is not None:  # type: ignore[attr-defined]
-        hooks.insert(0, pair)
-        torch._C._autograd._pop_saved_tensors_default_hooks()
-    return hooks
-
-
-GLOBAL_FORWARD_HOOKS = (
-    torch.nn.modules.module._global_forward_pre_hooks,
-    torch.nn.modules.module._global_forward_hooks,
-)
-push_saved_tensors_hooks = torch._C._autograd._push_saved_tensors_default_hooks
+@contextmanager
+def without_saved_tensors_hooks() -> Iterator[None]:
+    """Takes all of them off, such as a running checkpoint's."""
+    with ExitStack() as stack:
+        while (pair := _innermost_hooks(True)) is not None:
+            stack.callback(torch._C._autograd._push_saved_tensors_default_hooks, *pair)
+            torch._C._autograd._pop_saved_tensors_default_hooks()
+        yield
 
 
 def will_run(node: Any) -> bool:
@@ -73,7 +70,7 @@ def in_transform() -> bool:
 
 
 def innermost_pack_hook() -> Any:
-    pair = torch._C._autograd._top_saved_tensors_default_hooks(True)  # type: ignore[attr-defined]
+    pair = _innermost_hooks(True)
     return pair and pair[0]
 
 

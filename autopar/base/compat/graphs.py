@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from torch import _foreach_copy_ as copy_each_
 
 
 def borrowed(tensor: torch.Tensor) -> torch.Tensor:

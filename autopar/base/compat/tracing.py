@@ -19,10 +19,8 @@ from torch.utils._python_dispatch import _disable_current_modes as disable_dispa
 next_sequence_number = torch._C._autograd._get_sequence_nr
 
 _modules = torch.nn.modules.module
-GLOBAL_HOOKS = (
-    *(_modules._global_forward_pre_hooks, _modules._global_forward_hooks),
-    *(_modules._global_backward_pre_hooks, _modules._global_backward_hooks),
-)
+GLOBAL_FORWARD_HOOKS = (_modules._global_forward_pre_hooks, _modules._global_forward_hooks)
+GLOBAL_HOOKS = (*GLOBAL_FORWARD_HOOKS, _modules._global_backward_pre_hooks, _modules._global_backward_hooks)
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 HOOK_FLAGS = ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs", "_forward_hooks_always_called")

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from autopar.base.compat.operators import is_traced, is_transformed
 from autopar.base.errors import OptionError
-from autopar.capture.substitutes.registry import INSTALLED, autocast_dtype
+from autopar.base.tensors import autocast_dtype
+from autopar.capture.substitutes.registry import INSTALLED
 from autopar.ops.kernels.experts import gates
 from autopar.ops.kernels.experts.operators import experts, experts_backward
 
@@ -139,7 +140,7 @@ def as_operator(
         _check(x, indices, weights, layer, False, transposed)
     except OptionError:
         return None
-    dtype = up.dtype if up.dtype == torch.float64 else autocast_dtype(x) or up.dtype
+    dtype = up.dtype if up.dtype == torch.float64 else autocast_dtype(x.device) or up.dtype
     if not dtype.is_floating_point or dtype.itemsize < 2 or not up.numel():
         return None
     rows = int(up.shape[2 if transposed else 1]), int(down.shape[1 if transposed else 2]), dtype, x.device

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autopar.capture.substitutes.registry import autocast_dtype, differentiable_gradients
+from autopar.base.tensors import autocast_dtype
+from autopar.capture.substitutes.registry import differentiable_gradients
 from autopar.ops.kernels.library import wide
 from autopar.ops.kernels.losses import cross_entropy_gradient, pick, row_logsumexp, row_sum
 from autopar.ops.rules.losses import MEAN, NONE
@@ -64,7 +65,7 @@ def cross_entropy(
     logits: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: int, smoothing: float, *,
     is_wide: bool,
 ) -> Any:  # fmt: skip
-    is_wide = is_wide or autocast_dtype(logits) is not None
+    is_wide = is_wide or autocast_dtype(logits.device) is not None
     has_indices = target.dtype in (torch.int64, torch.uint8) and logits.ndim >= 2 and logits.is_floating_point()
     if not has_indices or target.shape != (logits.shape[0], *logits.shape[2:]) or not 0 <= smoothing <= 1:
         return NotImplemented

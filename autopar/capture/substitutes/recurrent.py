@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from autopar.base.compat.operators import is_traced
-from autopar.capture.substitutes.registry import METHODS, OPERATORS, autocast_dtype, differentiable_gradients, replaces
+from autopar.base.tensors import autocast_dtype
+from autopar.capture.substitutes.registry import METHODS, OPERATORS, differentiable_gradients, replaces
 from autopar.ops.kernels.recurrent import recurrent, recurrent_backward
 
 aten = torch.ops.aten
@@ -74,7 +75,7 @@ def _stack(
     kind: str, x: Tensor, initial: Any, weights: Sequence[Tensor], _has_biases: bool, layers: int, dropout: float,
     training: bool, bidirectional: bool, batch_first: bool,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    dtype = weights[0].dtype if x.dtype == torch.float64 else autocast_dtype(x) or weights[0].dtype
+    dtype = weights[0].dtype if x.dtype == torch.float64 else autocast_dtype(x.device) or weights[0].dtype
     initial = initial if kind == "lstm" else [initial]
     directions = 2 if bidirectional else 1
     each = len(weights) // (layers * directions)

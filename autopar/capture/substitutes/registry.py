@@ -30,12 +30,6 @@ def replaces(operator: Any) -> Callable[[Substitute], Substitute]:
     return register
 
 
-def autocast_dtype(x: Tensor) -> torch.dtype | None:
-    """What autocast computes products in where this tensor lies, if it is on. A meta tensor stands for a CPU's."""
-    device = x.device.type.replace("meta", "cpu")
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-
-
 def differentiable_gradients(
     ctx: Any, formula: Callable[..., Any], inputs: Sequence[Tensor | None], grads: Any
 ) -> tuple[Tensor | None, ...]:

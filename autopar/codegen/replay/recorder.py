@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from autopar.base.compat.graphs import copy_each_
+from autopar.base.compat.tensors import copy_each_
 from autopar.codegen.replay.segment import WarmUp, callable_of, filled, form_of, is_size
 from autopar.codegen.replay.tape import Pool, Tape
 from autopar.ir.program import KEPT, State, is_saved

@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from autopar.base.compat.operators import is_traced
-from autopar.capture.substitutes.registry import autocast_dtype
+from autopar.base.tensors import autocast_dtype
 from autopar.frontends.integrations.models import IGNORED, unwrapped_by_peft
 from autopar.ops.kernels.scores import STATISTICS, Statistic, token_scores
 
@@ -58,7 +58,7 @@ def _scores(
     found = getattr(model, settings["backbone_attr"])(*args, **{**kwargs, "use_cache": False})
     targets = F.pad(labels, (0, 1), value=IGNORED)[:, 1:] if shift_labels is None else shift_labels
     x, head, counted = found.last_hidden_state, model.get_output_embeddings(), targets != IGNORED
-    dtype = torch.float32 if settings["cast_lm_head_to_fp32"] else autocast_dtype(x) or x.dtype
+    dtype = torch.float32 if settings["cast_lm_head_to_fp32"] else autocast_dtype(x.device) or x.dtype
     classes, cap, scale = (settings[name] for name in ("vocab_size", "final_logit_softcapping", "logit_scale"))
     layer = x.flatten(0, 1).to(dtype), *(w if w is None else w[:classes].to(dtype) for w in (head.weight, head.bias))
     factors = float(scale / cap if cap else 0), (cap or scale) / settings["temperature"]

@@ -6,7 +6,6 @@ follows its own instructions, and times every distinct call once on made-up valu
 
 from __future__ import annotations
 
-import logging
 import math
 import re
 from collections import Counter
@@ -83,8 +82,7 @@ def corrections_for(comm: Comm, joint: Joint, plan: Plan, options: Options) -> C
     try:
         own = probes.attempted(comm, "timing kernels", partial(_sums, comm, joint, plan, options))
     except PlanError as error:
-        if comm.index == 0:
-            logging.getLogger("autopar").warning("The plan keeps its predicted times. %s", error)
+        comm.log.warning("The plan keeps its predicted times. %s", error)
         return Corrections(**factors)
     totals = np.sum(agreement.gather(comm, "timing kernels", own), axis=0)
     for kind, (whole_s, predicted_s, time_s) in zip(factors, totals, strict=True):

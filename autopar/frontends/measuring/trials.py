@@ -122,8 +122,7 @@ class Trials:
         times_s: dict[str, float | None] = {}
         for name, plan in plans.items():
             if (key := program_of(plan)) not in times_s:
-                if self._comm.index == 0:
-                    _logger.info("Timing %s", name)
+                self._comm.log.info("Timing %s", name)
                 with Phase(f"Timing {name}").running(), self._undisturbed():
                     times_s[key] = self._time(plan)
         found = {name: times_s[program_of(plan)] for name, plan in plans.items()}

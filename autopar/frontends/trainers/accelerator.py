@@ -23,7 +23,7 @@ from autopar.frontends.trainers.crashes import finish_replacing, replacing
 from autopar.frontends.trainers.files import holds_shards, load_mapped, save_whole
 from autopar.frontends.trainers.setup import Setup, calls_of
 from autopar.frontends.trainers.subclass import insert_base
-from autopar.job.preemption import all_ranks
+from autopar.job.mesh import all_ranks
 from autopar.runtime.module import ParallelModule
 from autopar.state.checkpoint.saving import full_state_dict
 from autopar.state.checkpoint.weights import CheckpointRanks

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from autopar.job.preemption import all_ranks
+from autopar.job.mesh import all_ranks
 from autopar.state.checkpoint.weights import CheckpointRanks
 
 _UNFINISHED, _FINISHED = ".saving", ".saved"

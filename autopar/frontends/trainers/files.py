@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor
 
 from autopar.base.compat.archive import offsets_in_archive, outline, set_checksums, share_of_checksum, write_archive
 from autopar.base.errors import CheckpointError
+from autopar.base.tensors import tensors_in
 from autopar.ir.layout.spec import ShardingSpec
 from autopar.job.comm import agreement
 from autopar.job.comm.communicator import Comm
@@ -117,9 +118,7 @@ def load_mapped(path: str | os.PathLike[str], weights_only: bool | None = True) 
 
 
 def holds_shards(value: Any) -> bool:
-    if isinstance(value, dict | list | tuple):
-        return any(map(holds_shards, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, DTensor) and not is_replicated(value)
+    return any(isinstance(x, DTensor) and not is_replicated(x) for x in tensors_in(value))
 
 
 def _whole(tensor: Tensor) -> Tensor:

@@ -6,7 +6,8 @@ import signal
 from typing import Any
 
 from autopar.job.comm import agreement
-from autopar.job.preemption import all_ranks, protect_loaders
+from autopar.job.mesh import all_ranks
+from autopar.job.preemption import protect_loaders
 
 _HANDLERS = ("_sigterm_notifier_fn", "_slurm_sigusr_handler_fn")
 
@@ -33,8 +34,7 @@ class AgreedSignals:
     def act(self, batch_index: int) -> None:
         """At the start of a training batch. No checkpoint comes amid accumulation, whose gradients it would lose."""
         view, trainer = {"step": "looking for a signal"}, self._trainer
-        _, highest = agreement.meet(all_ranks(), agreement.digest(view), view, self._terminates, self._requeues)
-        terminates, requeues = highest[1:3]
+        _, (terminates, requeues) = agreement.meet(all_ranks(), view, self._terminates, self._requeues)
         if requeues and not self._has_requeued and batch_index % trainer.accumulate_grad_batches == 0:
             self._has_requeued = True
             type(self._connector)._slurm_sigusr_handler_fn(self._connector, signal.SIGUSR1, None)

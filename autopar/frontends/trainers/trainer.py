@@ -23,7 +23,8 @@ from autopar.frontends.trainers.files import load_mapped
 from autopar.frontends.trainers.setup import calls_of
 from autopar.frontends.trainers.subclass import insert_base
 from autopar.job.comm import agreement
-from autopar.job.preemption import all_ranks, protect_loaders
+from autopar.job.mesh import all_ranks
+from autopar.job.preemption import protect_loaders
 from autopar.runtime.dispatch.redirect import context_of, undirect
 from autopar.runtime.module import ParallelModule
 

@@ -40,11 +40,6 @@ _ADVICE = {
     "mode": "Call train() and eval() on every rank.",
     "shape": 'With batch="global" every rank passes the same whole batch. For a batch per rank, use batch="local".',
     "data": 'With batch="global" every rank passes the same whole batch. For a batch per rank, use batch="local".',
-    "length": (
-        'With batch="local" only the number of rows may differ. Pad every rank\'s batch to one length: a fixed one '
-        '(padding="max_length"), or the longest on any rank (all_reduce with MAX). If the rows are in another '
-        "dimension, say so in `batch_dims`."
-    ),
     "values": (
         'With batch="local" an input that holds no rows must be equal on all ranks. '
         "If it does hold rows, give their dimension in `batch_dims`."
@@ -66,18 +61,21 @@ def checksum(tensor: Tensor) -> int:
 
 
 def meet(
-    comm: Comm, code: int, view: View | Callable[[], View], *values: int, turn: TurnRequest | None = None
+    comm: Comm, view: View | Callable[[], View], *values: int, code: int | None = None, turn: TurnRequest | None = None
 ) -> list[list[int]]:
-    """The least and the greatest ``[code, *values]``, once all have arrived with the same ``code``, for ``view``.
+    """The least and the greatest of the ranks' ``values``, once all have arrived with the same ``view``.
 
-    While it waits, this rank serves the turns of others. If it gets its own ``turn`` instead, there are no rows.
+    ``code`` stands for the view, which is then looked at only if ranks differ. While it waits, this rank serves the
+    turns of others. If it gets its own ``turn`` instead, the result is empty.
     """
     assert len(values) <= _WIDTH, "all meetings have one form"
+    if code is None:
+        code = digest(view() if callable(view) else view)
     while True:
-        low, high = comm.extremes((code, *values, *(0,) * (_WIDTH - len(values)), False))
+        low, high = comm.extremes((*values, *(0,) * (_WIDTH - len(values)), code, False))
         has_failed = high[-1]
-        if low[0] == high[0] and not has_failed:
-            return [low, high]
+        if low[-2] == high[-2] and not has_failed:
+            return [low[: len(values)], high[: len(values)]]
         arbiter = arbiter_of(comm)
         first = None if has_failed else arbiter.next_turn(comm, turn)
         if first is None:
@@ -91,25 +89,16 @@ def meet(
 def extremes(
     comm: Comm, view: View | Callable[[], View], message: M, code: int | None = None, turn: TurnRequest | None = None
 ) -> list[M]:
-    """Each field's least value and each one's greatest, once all ranks have the same ``view``.
-
-    ``message`` is a named tuple of up to seven integers and flags. ``code`` stands for the view, which is then
-    looked at only if ranks differ. ``turn`` is as for ``meet``.
-    """
-    if code is None:
-        code = digest(view() if callable(view) else view)
+    """``meet`` for a named tuple of integers and flags."""
     kinds = [bool if isinstance(value, bool) else int for value in message]
     make: Any = type(message)
-    return [make(*map(operator.call, kinds, row[1:])) for row in meet(comm, code, view, *message, turn=turn)]
+    return [make(*map(operator.call, kinds, row)) for row in meet(comm, view, *message, code=code, turn=turn)]
 
 
-def share(
-    comm: Comm, view: View | Callable[[], View], message: M, code: int | None = None, turn: TurnRequest | None = None
-) -> list[M]:
-    """Like ``extremes``, but every rank's ``message``. Where they differ, that takes a gather."""
-    if not (both := extremes(comm, view, message, code, turn)):
-        return []
-    return [both[0]] * comm.size if both[0] == both[1] else comm.gather_objects(message)
+def are_equal(comm: Comm, view: View, *values: int, code: int | None = None) -> bool:
+    """Whether all ranks bring the same ``values`` to a meeting."""
+    least, greatest = meet(comm, view, *values, code=code)
+    return least == greatest
 
 
 def gather(comm: Comm | None, doing: str, value: T) -> list[T]:
@@ -121,8 +110,7 @@ def gather(comm: Comm | None, doing: str, value: T) -> list[T]:
 
 
 def on_any_rank(comm: Comm | None, doing: str, flag: bool) -> bool:
-    view = {"step": doing}
-    return flag if comm is None else any(row[1] for row in meet(comm, digest(view), view, flag))
+    return flag if comm is None else any(meet(comm, {"step": doing}, flag)[1])
 
 
 def on_all_ranks(comm: Comm | None, doing: str, flag: bool) -> bool:
@@ -130,7 +118,7 @@ def on_all_ranks(comm: Comm | None, doing: str, flag: bool) -> bool:
 
 
 def require_equal(comm: Comm, view: View) -> None:
-    meet(comm, digest(view), view)
+    meet(comm, view)
 
 
 def require_close(comm: Comm, tensors: Mapping[str, Tensor], advice: str) -> None:
@@ -149,7 +137,7 @@ def fail(comm: Comm, error: Exception) -> Exception:
     """Come to the other ranks' next meeting with an error instead. Returns what this rank must raise."""
     if is_shared(error):
         return error
-    comm.extremes((0, *(0,) * _WIDTH, True))
+    comm.extremes((*(0,) * _WIDTH, 0, True))
     return _explain(comm, {}, error)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
@@ -18,10 +19,12 @@ from autopar.ir.layout.spec import empty_shape
 from autopar.job.comm import offload
 from autopar.job.comm.lanes import Axes, Lanes, Thread
 from autopar.job.comm.messages import Messages, Wait
-from autopar.job.comm.pieces import Cut, fresh_copy, is_plain, piece, piece_shape
+from autopar.job.comm.pieces import Cut, fresh_copy, is_dense, piece, piece_shape
 from autopar.job.comm.transfer import Pending, Transfer
 from autopar.job.comm.transports.channel import Channel
-from autopar.job.comm.transports.mail import Shapes
+from autopar.job.comm.transports.mail import MessageShapes
+
+_SILENT = logging.Logger("silent", logging.CRITICAL + 1)
 
 
 class Comm:
@@ -38,6 +41,8 @@ class Comm:
         self.shape, self.coordinate, self.device = self.lanes.shape, self.lanes.coordinate, self.lanes.device
         self.size, self.index = math.prod(self.shape), self.lanes.index
         """The number of ranks, and this rank's place among them in mesh order."""
+        self.log = _SILENT if self.index else logging.getLogger("autopar")
+        """For what all ranks have to say. Only the first is heard."""
         self.bytes_sent = 0
         """Tensor bytes that this rank has sent, counted as plans count them."""
         self._world = dist.group.WORLD
@@ -104,7 +109,7 @@ class Comm:
         self._messages.connect(axis, pairs)
 
     def send_and_receive(
-        self, axis: int, sends: Sequence[tuple[int, Sequence[Tensor]]], receives: Sequence[tuple[int, Shapes]]
+        self, axis: int, sends: Sequence[tuple[int, Sequence[Tensor]]], receives: Sequence[tuple[int, MessageShapes]]
     ) -> list[Wait]:
         """Start messages to and from coordinates on an axis, as one group. Returns a wait for each, sends first.
 
@@ -160,19 +165,10 @@ class Comm:
         """Begin a transfer. It takes ``tensors`` over and empties the list."""
         xs = [x.detach() if x.requires_grad else x for x in tensors]
         tensors.clear()
-        return self._launch(transfer, xs, list(transfer.owned or [False] * len(xs)))
-
-    def run_transfer(self, transfer: Transfer, tensors: list[Tensor]) -> list[Tensor]:
-        """A transfer's results, computed on the current stream. It empties ``tensors``."""
-        xs = list(tensors)
-        tensors.clear()
-        return self._run(transfer, xs, list(transfer.owned or [False] * len(xs)))
-
-    def _launch(self, transfer: Transfer, xs: list[Tensor], owned: list[bool]) -> Pending:
         is_gather = transfer.role == "gather"
         is_beside = transfer.travels or (transfer.offload and (is_gather or not transfer.stays))
         if not (is_beside or transfer.offload):
-            return Pending(self._run(transfer, xs, owned))
+            return Pending(self._run(transfer, xs))
         stream: Any = self.lanes.stream(transfer.role) if is_beside and self.device.type == "cuda" else None
         inputs, host_done = tuple(xs) if stream else (), None
         if main := stream and torch.cuda.current_stream(self.device):
@@ -182,7 +178,7 @@ class Comm:
                 xs, has_crossed = offload.load(xs, self.device, transfer.wire_dtype, transfer.stays, main)
                 inputs += tuple(xs) if transfer.stays else ()
                 host_done = stream.record_event() if stream and has_crossed else None
-            results = self._run(transfer, xs, owned)
+            results = self._run(transfer, xs)
             if transfer.offload and not is_gather and transfer.stays:
                 results = offload.keep(results, self.device)
             elif transfer.offload and not is_gather:
@@ -190,8 +186,14 @@ class Comm:
                 host_done = stream and stream.record_event()
             return Pending(results, inputs, stream and stream.record_event(), host_done)
 
-    def _run(self, transfer: Transfer, xs: list[Tensor], owned: list[bool]) -> list[Tensor]:
-        wire = transfer.wire_dtype
+    def run_transfer(self, transfer: Transfer, tensors: list[Tensor]) -> list[Tensor]:
+        """A transfer's results, computed on the current stream. It empties ``tensors``."""
+        xs = list(tensors)
+        tensors.clear()
+        return self._run(transfer, xs)
+
+    def _run(self, transfer: Transfer, xs: list[Tensor]) -> list[Tensor]:
+        wire, owned = transfer.wire_dtype, list(transfer.owned or [False] * len(xs))
         final = wire if transfer.role == "gather" else transfer.result_dtype
         steps = list(zip(*transfer.moves, strict=True))
         for number, moves in enumerate(steps, 1):
@@ -199,7 +201,7 @@ class Comm:
             xs = self._step(transfer.role, kind, axis, xs, moves, owned, wire, final if number == len(steps) else wire)
             owned = [kind not in ("slice", "drop")] * len(xs)
         if transfer.role == "gather":
-            return [x if is_plain(x, final) else fresh_copy(x, final) for x in xs]
+            return [x if is_dense(x, final) else fresh_copy(x, final) for x in xs]
         return [owned_copy(xs.pop(0), mine, final) for mine in owned]
 
     def _step(
@@ -246,5 +248,5 @@ class Comm:
 
 def owned_copy(x: Tensor, owned: bool, dtype: torch.dtype) -> Tensor:
     """``x`` as a contiguous tensor that nothing else uses and that keeps no larger buffer alive."""
-    keep = owned and is_plain(x, dtype) and x.untyped_storage().nbytes() == x.nbytes
+    keep = owned and is_dense(x, dtype) and x.untyped_storage().nbytes() == x.nbytes
     return x if keep else fresh_copy(x, dtype)

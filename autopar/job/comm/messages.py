@@ -15,9 +15,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from autopar.job.comm.lanes import Lanes
-from autopar.job.comm.pieces import fresh_copy, is_plain
+from autopar.job.comm.pieces import fresh_copy, is_dense
 from autopar.job.comm.transports.groups import as_bytes
-from autopar.job.comm.transports.mail import Shapes
+from autopar.job.comm.transports.mail import MessageShapes
 
 Wait = Callable[[], list[Tensor]]
 """Waits for a message and returns the tensors received, if any. Call it once."""
@@ -55,7 +55,7 @@ class Messages:
                 torch.cuda.current_stream(lanes.device).synchronize()
 
     def start(
-        self, axis: int, sends: Sequence[tuple[int, Sequence[Tensor]]], receives: Sequence[tuple[int, Shapes]]
+        self, axis: int, sends: Sequence[tuple[int, Sequence[Tensor]]], receives: Sequence[tuple[int, MessageShapes]]
     ) -> list[Wait]:
         lanes, host = self._lanes, self._lanes.host
         if host is not None and lanes.uses_links(lanes.device):
@@ -66,7 +66,7 @@ class Messages:
                 arrivals = [host.mail(line[peer]).receive(shapes) for peer, shapes in receives]
             return [*[list] * len(sends), *(partial(self._from_mail, arrival) for arrival in arrivals)]
         blank = torch.zeros if host is None else torch.empty
-        sent = [(peer, [x if is_plain(x, x.dtype) else fresh_copy(x, x.dtype) for x in xs]) for peer, xs in sends]
+        sent = [(peer, [x if is_dense(x, x.dtype) else fresh_copy(x, x.dtype) for x in xs]) for peer, xs in sends]
         received = [
             (peer, [blank(tuple(shape), dtype=dtype, device=lanes.device) for shape, dtype in shapes])
             for peer, shapes in receives

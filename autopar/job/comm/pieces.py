@@ -9,7 +9,8 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from autopar.base.compat.distributed import foreach_copy, views_like
+from autopar.base.compat.distributed import views_like
+from autopar.base.compat.tensors import copy_each_
 from autopar.ir.layout.sizes import piece_length, piece_start
 
 Cut: TypeAlias = tuple[int, int, int, int]
@@ -64,7 +65,7 @@ def is_outermost(shape: Sequence[int], cut: Cut) -> bool:
     return cut[1] == 1 and all(size == 1 for size in shape[: cut[0]])
 
 
-def is_plain(x: Tensor, dtype: torch.dtype) -> bool:
+def is_dense(x: Tensor, dtype: torch.dtype) -> bool:
     """Whether the memory of ``x`` holds its values in order, in this dtype."""
     return x.dtype == dtype and x.is_contiguous() and not x.is_conj() and not x.is_neg()
 
@@ -83,7 +84,7 @@ def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     if len(targets) == 1:
         targets[0].copy_(sources[0])
     elif targets:
-        foreach_copy(list(targets), list(sources))
+        copy_each_(list(targets), list(sources))
 
 
 def batches(tensors: Sequence[Tensor], limit: int) -> list[list[Tensor]]:

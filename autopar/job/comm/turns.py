@@ -93,7 +93,7 @@ class Arbiter:
             return None
         if first.need >= Need.EVALUATION:
             server = self.servers.get(first.server)
-            if not all(is_able for (is_able,) in comm.exchange([server is not None and server.can_serve()])):
+            if not all(comm.gather_objects(server is not None and server.can_serve())):
                 return None
         self.has_split |= first.need == Need.CALL
         self.is_mid_step |= first.need == Need.CALL

@@ -14,11 +14,12 @@ from torch.distributed.tensor import DTensor
 
 from autopar.base.compat import autograd
 from autopar.base.errors import AutoparError, OptionError, RankMismatchError
+from autopar.base.tensors import autocast_dtype
 from autopar.ir import tree
 from autopar.job.comm import agreement
 from autopar.job.comm.turns import Need
 from autopar.runtime.batch.join import Batch, Batcher, NoProof
-from autopar.runtime.call import CallKey, CallOptions, Invocation, autocast_dtype
+from autopar.runtime.call import CallKey, CallOptions, Invocation
 from autopar.runtime.context import ModelPart
 from autopar.runtime.dispatch import compilation
 from autopar.runtime.dispatch.cache import CacheEntry, RunAsPython
@@ -177,7 +178,7 @@ class Dispatcher:
             structure,
             tuple([(leaf.dtype, leaf.ndim, has_grad and leaf.requires_grad) for leaf in leaves]),
             has_grad,
-            autocast_dtype(self.context.comm.device.type),
+            autocast_dtype(self.context.comm.device),
             self.part.module.training,
             options,
         )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import logging
 import math
 import time
 from collections import deque
@@ -23,7 +22,6 @@ _AUDIT_DELAY = 20
 """The first audit comes after so many times the compilation's own time. Each later one waits twice as long."""
 _UNSEEN = "state changed in a place that cannot be compared before each call"
 _ADVICE = "Pass values that change as tensors, or keep them in buffers."
-_logger = logging.getLogger("autopar")
 
 
 class History:
@@ -64,8 +62,7 @@ class History:
             self._reason = _on_ranks(changes) or _call_change(entry, latest, dims, shapes, ties)
         else:
             self._reason = _difference(earlier, view) or "it is called in another way"
-        if context.comm.index == 0:
-            _logger.info("Compiling %s again: %s.", self._name, self._reason)
+        context.comm.log.info("Compiling %s again: %s.", self._name, self._reason)
         if self._count == _MANY:
             advice = "Pad inputs to fewer sizes." if "shape of" in self._reason else _ADVICE
             context.warn_once("again", f"{self._name} has been compiled {_MANY} times. Now {self._reason}. {advice}")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import logging
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
@@ -34,7 +33,6 @@ from autopar.state.parameters import masters
 
 _MAX_ENTRIES = 64
 _MAX_NESTED_COMPILATIONS = 6
-_logger = logging.getLogger("autopar")
 
 
 class _RankChoice(NamedTuple):
@@ -47,14 +45,6 @@ class _RankChoice(NamedTuple):
     data: int = 0
     """The message of the ``DataCheck``."""
     is_audit_due: bool = False
-
-
-class _Found(NamedTuple):
-    """What a rank has found among all that it knows."""
-
-    serial: int
-    is_compiled: bool
-    runs_python: bool
 
 
 class Selection(NamedTuple):
@@ -148,8 +138,8 @@ class Selector:
         current = [each for each in entry.compiled[::-1] if each.request.rows == dims and _serves(each, call)]
         binding = next(filter(None, (compiled.siblings.preferred.bind(shapes) for compiled in current)), None)
         found: Binding | RunAsPython | None = binding or entry.untraceable
-        own = _Found(binding.compiled.serial if binding else 0, bool(binding), isinstance(found, RunAsPython))
-        if set(agreement.extremes(self._comm, {"step": f"calling {self._part.title}"}, own, self._part.code)) != {own}:
+        own = binding.compiled.serial if binding else 0, bool(binding), isinstance(found, RunAsPython)
+        if not agreement.are_equal(self._comm, {"step": f"calling {self._part.title}"}, *own, code=self._part.code):
             found = None
         if has_data and not (found and (binding.compiled.has_run if binding else entry.has_run_python)):
             self._compare_data(call, batch)
@@ -221,7 +211,7 @@ class Selector:
                 return entry.untraceable
             except (TraceError, PlanError) as error:
                 if entry.dynamic and not entry.is_static:
-                    _logger.debug("Sizes cannot stay symbolic, so each is compiled by itself: %s", error)
+                    self._comm.log.debug("Sizes cannot stay symbolic, so each is compiled by itself: %s", error)
                     entry.is_static = True
                 elif isinstance(error, TraceError) and agreement.failed_everywhere(error):
                     self._refuse_pipeline(entry, error)
@@ -251,7 +241,7 @@ class Selector:
         self, entry: CacheEntry, dims: dict[int, int], shapes: Shapes, ties: tuple[int, ...], sample: Sample
     ) -> bool:
         """Choose the storage for training, although this call is an evaluation. Returns whether that worked."""
-        modes = Modes(self._part.module, self._comm.device.type)
+        modes = Modes(self._part.module, self._comm.device)
         with suppress(AutoparError), modes.restored(training=not entry.key.is_training):
             training = self.entry(entry.key._replace(has_grad=True, is_training=True))
             compilation.for_entry(self._part, training, dims, shapes, ties, keeps_shards=False, sample=sample)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 from autopar.base.compat import autograd
-from autopar.base.compat.tracing import disable_dispatch_modes
+from autopar.base.compat.tracing import GLOBAL_FORWARD_HOOKS, disable_dispatch_modes
 from autopar.runtime.fallback import frames
 
 _PROFILERS = ("ModuleTracker", "ModTracker")
@@ -16,13 +16,8 @@ _PROFILERS = ("ModuleTracker", "ModTracker")
 @contextmanager
 def tracing() -> Iterator[None]:
     """Compiled modules run their own code, unseen by what watches the real call: a checkpoint, a FLOP counter."""
-    with ExitStack() as stack:
-        for pair in reversed(autograd.pop_saved_tensors_hooks()):
-            stack.callback(autograd.push_saved_tensors_hooks, *pair)
-        for hooks in autograd.GLOBAL_FORWARD_HOOKS:
-            stack.enter_context(_without_profilers(hooks))
-        stack.enter_context(disable_dispatch_modes())
-        stack.enter_context(frames.TRACER)
+    before, after = map(_without_profilers, GLOBAL_FORWARD_HOOKS)
+    with autograd.without_saved_tensors_hooks(), before, after, disable_dispatch_modes(), frames.TRACER:
         yield
 
 

@@ -26,6 +26,7 @@ from autopar.runtime.interface import Compiled, Load, Request, Shapes
 from autopar.state.parameters import masters
 from autopar.state.parameters.precision import model_dtype
 from autopar.state.tensors.dtensors import local_of
+from autopar.state.tensors.whole.tensor import WholeDTensor
 
 _MAX_BINDINGS = 4096
 _MARGIN = 0.01
@@ -143,7 +144,7 @@ class CompiledCall:
         self.part, self.request, self.structure, self.serial = part, request, structure, next(context.serials)
         self.result, self.trace, self.plan, self.program = result, trace, result.plan, program
         self.executor, device = Executor(program, context.comm_on(program.mesh)), context.comm.device
-        self.modes = Modes(request.module, device.type)
+        self.modes = Modes(request.module, device)
         self.shapes: Shapes = tuple(
             tuple(evaluate(size, joint.hints) for size in n.meta["value"].shape) for n in trace.inputs
         )
@@ -164,7 +165,7 @@ class CompiledCall:
 
         self._getters = [get for node, get in trace.state.items() if joint.sources[node].kind == "parameter"]
         self._masters: list[Any] = [get() for get in self._getters]
-        self._storage, self._checked = self._present_storage(), masters.changes()
+        self._storage, self._checked = self._present_storage(), WholeDTensor.changes
         self._group_gradients()
         self.siblings = Siblings([self], self)
 
@@ -240,10 +241,10 @@ class CompiledCall:
     def has_same_masters(self) -> bool:
         if not all(map(operator.is_, map(operator.call, self._getters), self._masters)):
             return False
-        if self._checked != masters.changes():
+        if self._checked != WholeDTensor.changes:
             if self._storage != self._present_storage():
                 return False
-            self._checked = masters.changes()
+            self._checked = WholeDTensor.changes
         return True
 
     def may_recognise(self, leaves: Sequence[Tensor], kind: str) -> bool:

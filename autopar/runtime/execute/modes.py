@@ -11,7 +11,7 @@ from torch import nn
 
 from autopar.base.compat.modules import own_buffers
 from autopar.base.compat.tracing import HOOK_FLAGS, MODULE_HOOKS
-from autopar.runtime.call import autocast_dtype
+from autopar.base.tensors import autocast_dtype
 
 _PLAIN = (type(None), bool, int, float, str)
 
@@ -19,13 +19,13 @@ _PLAIN = (type(None), bool, int, float, str)
 class Modes:
     """Autocast, ``requires_grad`` flags, hooks, and the modules' attributes that hold a number, text or ``None``."""
 
-    def __init__(self, module: nn.Module, device_type: str) -> None:
+    def __init__(self, module: nn.Module, device: torch.device) -> None:
         tables = (table for child in module.modules() for table in (vars(child), own_buffers(child)))
         self._tables = [(table, set(table), {k: v for k, v in table.items() if type(v) in _PLAIN}) for table in tables]
         hooks = (vars(child).get(name) for child in module.modules() for name in (*MODULE_HOOKS, *HOOK_FLAGS))
         self._hooks = [(table, [*table.items()]) for table in hooks if isinstance(table, dict)]
         self._trainable = [(parameter, parameter.requires_grad) for parameter in module.parameters()]
-        self._device_type, self._autocast = device_type, autocast_dtype(device_type)
+        self._device_type, self._autocast = device.type, autocast_dtype(device)
 
     @contextmanager
     def restored(self, has_grad: bool = True, training: bool = False) -> Iterator[None]:

@@ -6,7 +6,7 @@ import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,11 +31,6 @@ from autopar.runtime.fallback.tracking import RowPlace, RowTracker
 
 _KEEPING = ("ddp", "zero1", "zero2")
 """The strategies that keep a weight whole from forward to backward."""
-
-
-class _Usage(NamedTuple):
-    needed_bytes: int
-    python_bytes: int
 
 
 class Fallback:
@@ -178,14 +173,14 @@ class Fallback:
         if meter is None:
             return
         comm, budget = self.context.comm, self.context.options.memory or 0
-        own = _Usage(budget - meter.room_bytes + meter.peak_bytes, meter.peak_bytes)
-        worst = own if is_alone else max(agreement.share(comm, {"step": "checking the budget"}, own))
-        if worst.needed_bytes > budget:
+        own = [budget - meter.room_bytes + meter.peak_bytes, meter.peak_bytes]
+        needed_bytes, python_bytes = own if is_alone else agreement.meet(comm, {"step": "checking the budget"}, *own)[1]
+        if needed_bytes > budget:
             error = InfeasibleError(
-                f"{part.title} runs as Python, which keeps up to {worst.python_bytes:,} bytes of activations, whole "
-                f"weights and their gradients. With the model's state that is {worst.needed_bytes:,}, but `memory` is "
+                f"{part.title} runs as Python, which keeps up to {python_bytes:,} bytes of activations, whole "
+                f"weights and their gradients. With the model's state that is {needed_bytes:,}, but `memory` is "
                 f"{budget:,}. Raise `memory`, pass fewer rows, or wrap the Python's blocks in torch.utils.checkpoint.",
-                worst.needed_bytes,
+                needed_bytes,
             )
             raise agreement.fail(comm, error)
         meter.make_room()
@@ -196,8 +191,7 @@ def _joined(rows: Rows, leaves: Sequence[Tensor]) -> list[Tensor]:
     first: dict[Any, int] = {}
     splits = list(map(rows.of_input, range(len(leaves))))
     ties = [first.setdefault((id(leaves[i]), by and by[1]), i) for i, by in enumerate(splits)]
-    view = {"step": "joining the inputs"}
-    if len({row[1] for row in agreement.meet(rows.comm, agreement.digest(view), view, agreement.digest(ties))}) > 1:
+    if not agreement.are_equal(rows.comm, {"step": "joining the inputs"}, agreement.digest(ties)):
         ties = list(range(len(leaves)))
     joined = {i: by[0].joined(leaves[i], by[1]) if (by := splits[i]) else leaves[i] for i in dict.fromkeys(ties)}
     return [joined[index] for index in ties]

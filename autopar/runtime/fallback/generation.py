@@ -39,9 +39,8 @@ def _start(fallback: eager.Fallback, part: ModelPart, stack: ExitStack) -> None:
     """Gather as many weights, once, as the budget has room for."""
     context, comm = part.context, part.context.comm
     fallback.start_generating = None
-    view = {"step": f"generating with {part.title}"}
     turn = fallback.server.turn_to_call(part, Need.EVALUATION) if context.options.batch == "local" else None
-    is_alone = not agreement.meet(comm, agreement.digest(view), view, turn=turn)
+    is_alone = not agreement.meet(comm, {"step": f"generating with {part.title}"}, turn=turn)
     if not is_alone:
         context.check_filled()
         context.adopt()

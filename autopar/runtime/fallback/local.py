@@ -97,7 +97,7 @@ class ShardServer:
         """Serve the others until it is this turn. Returns whether all ranks take it."""
         doing = "backward through" if autograd.in_backward() else "running"
         view = {"step": f"{doing} the Python of model {self._context.number}"}
-        return bool(agreement.meet(self._comm, agreement.digest([*map(int, turn)]), view, turn=turn))
+        return bool(agreement.meet(self._comm, view, code=agreement.digest([*map(int, turn)]), turn=turn))
 
     def can_serve(self) -> bool:
         return not self._context.is_over
@@ -152,7 +152,7 @@ class LocalGatherer(Gatherer):
         """Gather as many parameters for good as there is room for."""
         for parameter in self._server.parameters:
             dtype = python_dtype(parameter, self.options)
-            is_free = _is_replicated(parameter) and not masters.storage_of(parameter)[1] and dtype == parameter.dtype
+            is_free = _is_replicated(parameter) and not masters.is_offloaded(parameter) and dtype == parameter.dtype
             room_bytes -= 0 if is_free else parameter.numel() * dtype.itemsize
             if is_free:
                 self.fixed[id(parameter)] = self.whole(parameter, may_share=True)
@@ -202,7 +202,7 @@ class LocalGatherer(Gatherer):
 
 
 def _is_replicated(parameter: DTensor) -> bool:
-    return masters.storage_of(parameter)[0] == ShardingSpec.replicated(parameter.ndim)
+    return masters.storage_of(parameter)[0].is_replicated
 
 
 class _Entry(torch.autograd.Function):

@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from autopar.base.compat import autograd
+from autopar.base.tensors import tensors_in
 from autopar.runtime.context import ModelContext
 from autopar.runtime.fallback.frames import Observer
-from autopar.runtime.fallback.tracking import tensors_in
 
 
 class MemoryMeter(Observer):

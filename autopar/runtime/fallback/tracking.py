@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
+from autopar.base.tensors import tensors_in
 from autopar.runtime.fallback.frames import Observer
 from autopar.runtime.interface import Shapes
 
@@ -143,9 +144,3 @@ def _or(value: Any, replace: Callable[[], Any]) -> Any:
 
 def _without_tensors(*values: Any) -> str:
     return repr(fx.node.map_aggregate(values, lambda value: _or(value, str)))
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    fx.node.map_aggregate(value, lambda item: found.append(item) if isinstance(item, Tensor) else None)
-    return found

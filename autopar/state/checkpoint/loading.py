@@ -17,7 +17,7 @@ from autopar.base.errors import CheckpointError
 from autopar.job.comm import agreement
 from autopar.state.checkpoint import background, folder, optimizers
 from autopar.state.checkpoint.saving import Optimizers, checked_path, followed
-from autopar.state.checkpoint.shards import Incoming, cut_like, fill
+from autopar.state.checkpoint.shards import CheckpointReader, cut_like, fill
 from autopar.state.checkpoint.values import decode
 from autopar.state.checkpoint.weights import ModelTensors, listing
 from autopar.state.tensors.interface import fill_parameter
@@ -79,7 +79,7 @@ def _complete(checked: CheckedLoad, path: Path, weights: ModelTensors, strict: b
 
 def check_checkpoint(path: Path, weights: ModelTensors, all_optimizers: list[Optimizer], strict: bool) -> CheckedLoad:
     contents = folder.read_manifest(path)
-    checkpoint, keys, records = Incoming(path, contents), contents["model"], contents["optimizers"]
+    checkpoint, keys, records = CheckpointReader(path, contents), contents["model"], contents["optimizers"]
     stored = {name: checkpoint.source(key) for name, key in keys.items()}
     sources = weights.match(stored, optional=() if strict else weights.persistent)
     _check_ties(keys, weights)

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from autopar.base.errors import CheckpointError
-from autopar.state.checkpoint.shards import Incoming, fill
+from autopar.state.checkpoint.shards import CheckpointReader, fill
 from autopar.state.checkpoint.values import decode, encode
 from autopar.state.optim.guards import parameters_of
 from autopar.state.optim.master_state import KEY, innermost
@@ -51,7 +51,7 @@ def check(optimizer: Optimizer, names: Names, record: dict[str, Any]) -> None:
             raise CheckpointError(f"{name!r} is in the optimizer's group {number} {side}.")
 
 
-def restore(optimizer: Optimizer, names: Names, record: dict[str, Any], checkpoint: Incoming) -> None:
+def restore(optimizer: Optimizer, names: Names, record: dict[str, Any], checkpoint: CheckpointReader) -> None:
     parameters, members = parameters_of(optimizer), _members(optimizer, names)
     numbers = {name: number for number, name in enumerate(name for group in members for name in group)}
     groups = decode(record["groups"], checkpoint.whole)
@@ -78,7 +78,7 @@ def _items(encoded: dict[str, Any]) -> Any:
     return encoded.get("$dict", encoded.items())
 
 
-def _state_tensor(checkpoint: Incoming, parameter: Tensor, name: str, present: Any, key: str) -> Tensor:
+def _state_tensor(checkpoint: CheckpointReader, parameter: Tensor, name: str, present: Any, key: str) -> Tensor:
     """State of the parameter's shape gets its layout, in the memory of the present state if there is any."""
     source = checkpoint.source(key)
     if source.shape != global_shape(parameter) or (not source.shape and name in COUNTERS):

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import copy
-import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -17,18 +15,19 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from autopar.base.errors import AutoparError, CheckpointError, OptionError
+from autopar.base.tensors import map_tensors
 from autopar.job.comm import agreement
 from autopar.job.comm.communicator import Comm
 from autopar.state.checkpoint import background, folder, optimizers
 from autopar.state.checkpoint.files import Contents, contents_of
-from autopar.state.checkpoint.shards import Outgoing
+from autopar.state.checkpoint.shards import CheckpointWriter
 from autopar.state.checkpoint.snapshot import has_room, take_snapshot
 from autopar.state.checkpoint.values import encode
 from autopar.state.checkpoint.weights import CheckpointRanks, ModelTensors
 from autopar.state.optim.guards import parameters_of
 from autopar.state.parameters.masters import follow
 from autopar.state.parameters.precision import model_dtype
-from autopar.state.parameters.wrapper import Wrapper
+from autopar.state.parameters.wrapper import spare_host_bytes
 from autopar.state.tensors.interface import to_global
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
@@ -44,18 +43,17 @@ def save(
     """
     target, weights, what = checked_path(path).absolute(), ModelTensors(model), f"save to {path}"
     background.raise_unreported(weights.comm)
-    outgoing, all_optimizers = Outgoing(weights), followed(optimizer)
-    contents = weights.on_each_rank(what, lambda: _describe(weights, all_optimizers, extra, outgoing))
-    ours = [*outgoing.shared_entries(), f"wait={bool(wait)}"]
+    writer, all_optimizers = CheckpointWriter(weights), followed(optimizer)
+    contents = weights.on_each_rank(what, lambda: _describe(weights, all_optimizers, extra, writer))
+    ours = [*writer.shared_entries(), f"wait={bool(wait)}"]
     theirs = weights.on_first_rank(what, lambda: ours)
     weights.on_each_rank(what, lambda: _check_equal(ours, theirs))
-    contents = {"mesh": weights.mesh_shape, "tensors": outgoing.table, **contents}
-    parts = outgoing.own_parts() | _random_state(weights.comm.device if weights.comm else None)
+    contents = {"mesh": weights.mesh_shape, "tensors": writer.table, **contents}
+    parts = writer.own_parts() | _random_state(weights.comm.device if weights.comm else None)
     if wait:
         _write(weights, what, target, contents_of(parts), contents)
         return None
-    budget_bytes = model.spare_host_bytes() if isinstance(model, Wrapper) else math.inf
-    fits, recurs = has_room(parts, budget_bytes, weights.comm), any(part.is_cuda for part in parts.values())
+    fits, recurs = has_room(parts, spare_host_bytes(model), weights.comm), any(part.is_cuda for part in parts.values())
     blocks = weights.on_each_rank(what, lambda: take_snapshot(parts, recurs) if fits else contents_of(parts))
     ranks = CheckpointRanks(weights.comm and weights.comm.for_background)
     future = background.start(lambda: _write(ranks, what, target, blocks, contents))
@@ -109,19 +107,8 @@ def gathered(state: dict[str, Any], keep: bool) -> dict[str, Any]:
             wholes[id(tensor)] = full.detach().to("cpu", model_dtype(tensor), copy=full is tensor) if keep else None
         return wholes[id(tensor)]
 
-    copied = _mapped(state, whole)
+    copied = map_tensors(whole, state)
     return copied if keep else {}
-
-
-def _mapped(value: Any, function: Callable[[Tensor], Any]) -> Any:
-    if isinstance(value, dict):
-        twin = copy.copy(value)
-        for key, item in value.items():
-            twin[key] = _mapped(item, function)
-        return twin
-    if type(value) in (list, tuple):
-        return type(value)(_mapped(item, function) for item in value)
-    return function(value) if isinstance(value, Tensor) else value
 
 
 def checked_path(path: Any) -> Path:
@@ -141,9 +128,11 @@ def followed(optimizer: Optimizers) -> list[Optimizer]:
     return found
 
 
-def _describe(weights: ModelTensors, all_optimizers: list[Optimizer], extra: Any, outgoing: Outgoing) -> dict[str, Any]:
+def _describe(
+    weights: ModelTensors, all_optimizers: list[Optimizer], extra: Any, writer: CheckpointWriter
+) -> dict[str, Any]:
     weights.check_filled()
-    add = outgoing.add
+    add = writer.add
     return {
         "model": {name: add(f"model/{name}", tensor) for name, tensor in weights.persistent.items()},
         "transient": {

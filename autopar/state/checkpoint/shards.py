@@ -19,6 +19,7 @@ from torch.distributed.tensor import DTensor
 from autopar.base.errors import CheckpointError
 from autopar.ir.layout.spec import Box, MeshShape, ShardingSpec, coordinate_of
 from autopar.job.comm.communicator import Comm
+from autopar.job.mesh import ranks_of
 from autopar.state.checkpoint.files import (
     DTYPE_NAMES,
     DTYPES,
@@ -26,7 +27,7 @@ from autopar.state.checkpoint.files import (
     read_header,
     sha256_of,
 )
-from autopar.state.checkpoint.weights import ModelTensors, ranks_of
+from autopar.state.checkpoint.weights import ModelTensors
 from autopar.state.parameters import masters
 from autopar.state.tensors.conversion import local_in
 from autopar.state.tensors.dtensors import local_of
@@ -40,7 +41,7 @@ _MAX_WRITERS = 8
 """Among ranks that hold the same boxes. Each of them reads the files of all these when it loads."""
 
 
-class Outgoing:
+class CheckpointWriter:
     """The tensors of one save. Each box is written once: some of the ranks that hold it take turns."""
 
     def __init__(self, weights: ModelTensors) -> None:
@@ -104,7 +105,7 @@ class Outgoing:
         return parts
 
 
-class Incoming:
+class CheckpointReader:
     """The tensors of a checkpoint."""
 
     def __init__(self, folder: Path, contents: dict[str, Any]) -> None:
@@ -141,7 +142,7 @@ class Incoming:
 
 @dataclass(frozen=True)
 class StoredTensor:
-    checkpoint: Incoming
+    checkpoint: CheckpointReader
     key: str
     shape: tuple[int, ...]
     dtype: torch.dtype

@@ -7,13 +7,13 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from autopar.base.compat.modules import own_buffers, own_children, own_parameters, transient_buffer_names
 from autopar.base.errors import CheckpointError, OptionError
 from autopar.job.comm import agreement
 from autopar.job.comm.communicator import Comm
+from autopar.job.mesh import ranks_of
 from autopar.state.parameters.parking import refuse_inside_block
 from autopar.state.parameters.unfilled import is_unfilled
 from autopar.state.parameters.wrapper import unwrapped
@@ -109,10 +109,6 @@ class ModelTensors(CheckpointRanks):
         if missing := [name for name, t in self.persistent.items() if id(t) not in chosen and name not in optional]:
             raise CheckpointError(f"It lacks {listing(missing)}. Pass strict=False to keep the model's own values.")
         return {name: sources[name] for name in chosen.values()}
-
-
-def ranks_of(mesh: DeviceMesh) -> tuple[int, ...]:
-    return tuple(mesh.mesh.flatten().tolist())
 
 
 def _doing(what: str) -> str:

@@ -25,6 +25,7 @@ from torch.overrides import TorchFunctionMode
 from autopar.base.compat.tensors import without_torch_function
 from autopar.base.compat.tracing import TorchDispatchMode, disable_dispatch_modes
 from autopar.base.errors import OptionError
+from autopar.base.tensors import tensors_in
 from autopar.ir.layout.spec import ShardingSpec, pieces
 from autopar.job.comm.communicator import Comm
 from autopar.state.tensors.conversion import local_in
@@ -190,7 +191,7 @@ class Parking(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with without_torch_function():
             kwargs = kwargs or {}
-            tensors = list(_plain_tensors((args, kwargs)))
+            tensors = _plain_tensors((args, kwargs))
             if parked := [tensor for tensor in tensors if self._parked(tensor)]:
                 result = self._without_gathering(func, args, kwargs, parked)
                 if result is not NotImplemented:
@@ -372,12 +373,8 @@ def _is_plain(value: Any) -> bool:
     return kind_is_plain and value.layout is torch.strided and not (value.is_meta or value.is_quantized)
 
 
-def _plain_tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _plain_tensors(item)
-    elif _is_plain(value):
-        yield value
+def _plain_tensors(value: Any) -> list[Tensor]:
+    return list(filter(_is_plain, tensors_in(value)))
 
 
 def _covers(tensor: Tensor, size_bytes: int) -> bool:

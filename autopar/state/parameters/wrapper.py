@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from torch import nn
 
 
@@ -10,10 +12,14 @@ class Wrapper(nn.Module):
 
     module: nn.Module
 
-    def spare_host_bytes(self) -> float:
-        """What is left of the ``host_memory`` that was asked for."""
+    def _spare_host_bytes(self) -> float:
         raise NotImplementedError
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
     return module.module if isinstance(module, Wrapper) else module
+
+
+def spare_host_bytes(module: nn.Module) -> float:
+    """What is left of the ``host_memory`` that was asked for."""
+    return module._spare_host_bytes() if isinstance(module, Wrapper) else math.inf

@@ -94,14 +94,10 @@ def from_local(local: Tensor, mesh: Where, spec: ShardingSpec | str, shape: Sequ
     comm = Comm.of(mesh)
     expected = layout.local_shape(shape, tuple(mesh.shape), tuple(comm.coordinate))
     fits = not isinstance(_checked(local), DTensor) and tuple(local.shape) == expected
-    if not all(flag for (flag,) in comm.exchange([int(fits)])):
-        problems = comm.gather_objects(
-            None
-            if fits
-            else f"a plain tensor of shape {expected}, not a {type(local).__name__} of {tuple(local.shape)}"
-        )
-        rank, problem = next((rank, problem) for rank, problem in enumerate(problems) if problem)
-        raise OptionError(f"For shape {shape} in the layout '{layout}', rank {rank} must pass {problem}.")
+    wanted = f"a plain tensor of shape {expected}, not a {type(local).__name__} of {tuple(local.shape)}"
+    for rank, problem in enumerate(comm.gather_objects(None if fits else wanted)):
+        if problem:
+            raise OptionError(f"For shape {shape} in the layout '{layout}', rank {rank} must pass {problem}.")
     return _FromLocal.apply(local, mesh, layout, shape)
 
 

@@ -15,6 +15,7 @@ from torch import Tensor, fx
 from torch.fx.node import map_aggregate, map_arg
 from torch.overrides import TorchFunctionMode
 
+from autopar.base.tensors import tensors_in
 from autopar.capture.symbols import SYMBOLIC, expression
 from autopar.ops.kernels.experts.gates import StepValue
 
@@ -83,14 +84,14 @@ class CallTape(TorchFunctionMode):
             if result is args[0]:
                 return result
             name = "to"
-        is_cut_off = torch.is_grad_enabled() != self._has_gradients and any(map(_is_floating, _tensors(result)))
+        is_cut_off = torch.is_grad_enabled() != self._has_gradients and any(map(_is_floating, tensors_in(result)))
         node = self._add("unknown" if is_cut_off else name, operands, call, guess is not None)
         if name == "setitem":
             self._hold(node, args[0])
-        elif _tensors(result):
+        elif tensors_in(result):
             self._hold_results(node, result)
-        is_question = not _tensors(result) and node.all_input_nodes and (name not in _SIZES or node in self._unsized)
-        if is_question or any(x is y for x in _tensors(result) for y in _tensors((args, kwargs))):
+        is_question = not tensors_in(result) and node.all_input_nodes and (name not in _SIZES or node in self._unsized)
+        if is_question or any(x is y for x in tensors_in(result) for y in tensors_in((args, kwargs))):
             self.effects.append(node)
         elif node.target in _CASTS and isinstance(result, Tensor):
             self._uncast |= {node: operands[0]} if self._is_harmless(args[0], result) else {}
@@ -126,8 +127,8 @@ class CallTape(TorchFunctionMode):
         name, (_, args, kwargs) = node.target, self.calls[node]
         if name == "item":
             return self.is_row_wise(args[0])
-        ndim = max((x.ndim for x in _tensors(map_arg(node.args, self.values.get))), default=-1)
-        if ndim > 2 or any(x.ndim != ndim for x in _tensors(self.values.get(node))):
+        ndim = max((x.ndim for x in tensors_in(map_arg(node.args, self.values.get))), default=-1)
+        if ndim > 2 or any(x.ndim != ndim for x in tensors_in(self.values.get(node))):
             return False
         if name in _DIM_ARGUMENTS:
             dim = kwargs.get("dim", (*args, None, None)[_DIM_ARGUMENTS[name]])
@@ -176,7 +177,3 @@ def _flat(nested: Any) -> list[Any]:
 
 def nodes_in(nested: Any) -> list[fx.Node]:
     return [x for x in _flat(nested) if isinstance(x, fx.Node)]
-
-
-def _tensors(nested: Any) -> list[Tensor]:
-    return [x for x in _flat(nested) if isinstance(x, Tensor)]

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import distributed_c10d as c10d
 
-from autopar.base.compat.collectives import coalescing
+from autopar.base.compat.distributed import coalescing
 from autopar.job.comm.streams import issue
 
 _all_gather = getattr(c10d, "all_gather_single", None) or c10d.all_gather_into_tensor

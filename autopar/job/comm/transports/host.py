@@ -26,11 +26,11 @@ from autopar.base.allocation import shared_cores
 from autopar.base.compat.distributed import default_timeout_s
 from autopar.base.errors import AutoparError, RankMismatchError
 from autopar.job import rendezvous
+from autopar.job.comm.transports.control import ControlPlane
 from autopar.job.comm.transports.links import GlooLink, LostRankError, PeerLink, SharedLink, close_gloo
 from autopar.job.comm.transports.mail import GlooMail, Mail, SharedMail
-from autopar.job.comm.transports.notes import ControlPlane
 from autopar.job.comm.transports.watch import Watchdog
-from autopar.job.rendezvous import gloo_connecting, host_identity, meet
+from autopar.job.rendezvous import gloo_connecting, host_identity, rendezvous_of
 
 _BUFFER_BYTES = 2 << 20
 """What a rank sends in one round, to all of its peers together."""
@@ -70,7 +70,7 @@ class Host:
         self._gloo: dict[int, GlooLink] = {}
         self._is_lazy = has_only_notes or len(ranks) > rendezvous.MAX_JOINED_RANKS
         # A group made from the store involves only its members, keeps their order, and carries no user's messages.
-        store = meet(ranks).store
+        store = rendezvous_of(ranks).store
         self.watch = Watchdog(store, ranks, self._close)
         if len(ranks) > 1:
             with gloo_connecting(self._is_lazy):

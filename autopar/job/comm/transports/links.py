@@ -23,7 +23,7 @@ import torch
 from torch import Tensor
 
 from autopar.base.errors import AutoparError, RankMismatchError
-from autopar.job.comm.pieces import copy_each, is_plain, slots
+from autopar.job.comm.pieces import copy_each, is_dense, slots
 
 _HEADER = struct.Struct("q")
 _FRAME_BYTES = 256
@@ -181,7 +181,7 @@ class GlooLink:
             inbox = torch.empty(sum(x.numel() for x in expected), dtype=wire, device="cpu")
             self._arrivals = slots(inbox, expected)
             self._works.append(self.start("recv", inbox))
-        if len(blocks) == 1 and blocks[0].is_cpu and is_plain(blocks[0], wire):
+        if len(blocks) == 1 and blocks[0].is_cpu and is_dense(blocks[0], wire):
             self._works.append(self.start("send", blocks[0]))
         elif blocks:
             outbox = torch.empty(sum(x.numel() for x in blocks), dtype=wire, device="cpu")

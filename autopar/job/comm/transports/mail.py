@@ -22,7 +22,7 @@ from torch import Tensor
 from autopar.base.errors import AutoparError, RankMismatchError
 from autopar.job.comm.transports.links import GlooLink, await_event, lost, open_ends
 
-Shapes: TypeAlias = Sequence[tuple[Sequence[int], torch.dtype]]
+MessageShapes: TypeAlias = Sequence[tuple[Sequence[int], torch.dtype]]
 """The shape and dtype of each tensor in a message."""
 
 _ALIGNMENT = 64
@@ -37,17 +37,17 @@ class Mail(Protocol):
 
     def send(self, tensors: Sequence[Tensor]) -> None: ...
 
-    def receive(self, shapes: Shapes) -> Callable[[], list[Tensor]]:
+    def receive(self, shapes: MessageShapes) -> Callable[[], list[Tensor]]:
         """Claim the next message. Calling the result waits for it."""
 
     def close(self) -> None: ...
 
 
-def packed_bytes(shapes: Shapes) -> int:
+def packed_bytes(shapes: MessageShapes) -> int:
     return max(sum(_padded(torch.Size(shape).numel() * dtype.itemsize) for shape, dtype in shapes), _ALIGNMENT)
 
 
-def unpacked(buffer: Tensor, shapes: Shapes) -> list[Tensor]:
+def unpacked(buffer: Tensor, shapes: MessageShapes) -> list[Tensor]:
     """A view of the bytes for each tensor of a message."""
     views, offset = [], 0
     for shape, dtype in shapes:
@@ -57,7 +57,7 @@ def unpacked(buffer: Tensor, shapes: Shapes) -> list[Tensor]:
     return views
 
 
-def shapes_of(tensors: Sequence[Tensor]) -> Shapes:
+def shapes_of(tensors: Sequence[Tensor]) -> MessageShapes:
     return [(x.shape, x.dtype) for x in tensors]
 
 
@@ -71,7 +71,7 @@ def _padded(size_bytes: int) -> int:
     return -(-size_bytes // _ALIGNMENT) * _ALIGNMENT
 
 
-class _Box:
+class _Mailbox:
     """Shared memory that grows to hold the messages under way in one direction."""
 
     def __init__(self, file: FileIO) -> None:
@@ -92,14 +92,14 @@ class SharedMail:
 
     def __init__(self, files: Sequence[FileIO], rank: int, spin_s: float, timeout_s: float) -> None:
         self._incoming, self._outgoing, inbox, outbox = files
-        self._inbox, self._outbox = _Box(inbox), _Box(outbox)
+        self._inbox, self._outbox = _Mailbox(inbox), _Mailbox(outbox)
         self._rank, self._spin_s, self._timeout_s = rank, spin_s, timeout_s
         self._poll = select.poll()
         self._poll.register(self._incoming, select.POLLIN)
         self._unread: deque[tuple[int, int]] = deque()
         """The places of this rank's messages that the other has yet to read."""
         self._arrived: deque[tuple[int, int]] = deque()
-        self._claims: deque[tuple[Shapes, list[list[Tensor]]]] = deque()
+        self._claims: deque[tuple[MessageShapes, list[list[Tensor]]]] = deque()
         self._is_closed = False
         open_ends.update(files[:2])
 
@@ -129,7 +129,7 @@ class SharedMail:
         except OSError:
             raise lost(self._rank) from None
 
-    def receive(self, shapes: Shapes) -> Callable[[], list[Tensor]]:
+    def receive(self, shapes: MessageShapes) -> Callable[[], list[Tensor]]:
         delivered: list[list[Tensor]] = []
         self._claims.append((shapes, delivered))
 
@@ -183,7 +183,7 @@ class GlooMail:
         work = self._link.start("send", _pack(_buffer(shapes_of(tensors)), tensors), _TAG)
         self._holder.submit(self._link.finish, [work], self._timeout_s)
 
-    def receive(self, shapes: Shapes) -> Callable[[], list[Tensor]]:
+    def receive(self, shapes: MessageShapes) -> Callable[[], list[Tensor]]:
         buffer = _buffer(shapes)
         work = self._link.start("recv", buffer, _TAG)
 
@@ -198,5 +198,5 @@ class GlooMail:
         """The link closes the group."""
 
 
-def _buffer(shapes: Shapes) -> Tensor:
+def _buffer(shapes: MessageShapes) -> Tensor:
     return torch.empty(packed_bytes(shapes), dtype=torch.uint8, device="cpu")

@@ -20,8 +20,8 @@ from autopar.job.comm.pieces import (
     copy_each,
     crossing,
     fresh_copy,
+    is_dense,
     is_outermost,
-    is_plain,
     piece_shape,
     slots,
     whole_shape,
@@ -45,7 +45,7 @@ class PackedChannel(Channel):
         owns, cells, sources = [], [], []
         for pack, rows in zip(packs, buffers, strict=True):
             members = _of(xs, pack)
-            is_ready = len(pack) == 1 and is_plain(members[0], wire) and members[0].numel() == rows.shape[1]
+            is_ready = len(pack) == 1 and is_dense(members[0], wire) and members[0].numel() == rows.shape[1]
             owns.append(members[0].view(-1) if is_ready else rows[self.index])
             if not is_ready:
                 if sum(x.numel() for x in members) < rows.shape[1]:
@@ -94,10 +94,10 @@ class PackedChannel(Channel):
         # Strides and ownership may differ among ranks, so only sizes decide what travels together.
         small = [number for number, width in enumerate(widths) if width * wire.itemsize < ALONE_BYTES]
         packs = [small] * bool(small) + [[number] for number in sorted({*range(len(xs))} - {*small})]
-        reusable = [x if mine and is_plain(x, dtype) else None for x, mine in zip(xs, owned, strict=True)]
+        reusable = [x if mine and is_dense(x, dtype) else None for x, mine in zip(xs, owned, strict=True)]
         totals = []
         for pack in packs:
-            if len(pack) == scale == 1 and owned[pack[0]] and is_plain(xs[pack[0]], wire):
+            if len(pack) == scale == 1 and owned[pack[0]] and is_dense(xs[pack[0]], wire):
                 totals.append(xs[pack[0]].view(-1))
             else:
                 totals.append(xs[0].new_empty(sum(_of(widths, pack)), dtype=wire))
@@ -118,7 +118,7 @@ class PackedChannel(Channel):
             for x, join, part in zip(xs, joins, parts, strict=True)
         ]
         send_counts = self._counts([x.shape for x in xs], parts)
-        if len(xs) == 1 and is_plain(xs[0], wire) and is_outermost(xs[0].shape, parts[0]):
+        if len(xs) == 1 and is_dense(xs[0], wire) and is_outermost(xs[0].shape, parts[0]):
             sent = xs[0].view(-1)
         else:
             sent = xs[0].new_empty(sum(send_counts), dtype=wire)
@@ -137,7 +137,7 @@ class PackedChannel(Channel):
 
     def exchange_rows(self, x: Tensor, send_counts: Sequence[int], receive_counts: Sequence[int]) -> Tensor:
         width = math.prod(x.shape[1:])
-        sent = x if is_plain(x, x.dtype) else fresh_copy(x, x.dtype)
+        sent = x if is_dense(x, x.dtype) else fresh_copy(x, x.dtype)
         received = self._group.all_to_all(
             sent.view(-1), [rows * width for rows in send_counts], [rows * width for rows in receive_counts]
         )
@@ -153,7 +153,7 @@ class PackedChannel(Channel):
         return result
 
     def broadcast(self, x: Tensor, source: int = 0) -> None:
-        buffer = x if is_plain(x, x.dtype) else fresh_copy(x, x.dtype)
+        buffer = x if is_dense(x, x.dtype) else fresh_copy(x, x.dtype)
         self._group.broadcast(buffer.view(-1), source)
         if buffer is not x and self.index != source:
             x.copy_(buffer)
@@ -182,7 +182,7 @@ class PackedChannel(Channel):
 
     def _lies_in_rows(self, xs: Sequence[Tensor], cuts: Sequence[Cut], wire: torch.dtype) -> bool:
         x, cut = xs[0], cuts[0]
-        return len(xs) == 1 and is_plain(x, wire) and is_outermost(x.shape, cut) and cut[2] % self.count == 0
+        return len(xs) == 1 and is_dense(x, wire) and is_outermost(x.shape, cut) and cut[2] % self.count == 0
 
     def _pack(
         self, xs: Sequence[Tensor], cuts: Sequence[Cut], widths: list[int], wire: torch.dtype, scale: int

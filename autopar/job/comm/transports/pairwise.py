@@ -18,7 +18,7 @@ from autopar.job.comm.pieces import (
     batches,
     copy_each,
     crossing,
-    is_plain,
+    is_dense,
     piece_shape,
     shaped_like,
     whole_shape,
@@ -26,7 +26,7 @@ from autopar.job.comm.pieces import (
 from autopar.job.comm.transports.channel import Channel
 from autopar.job.comm.transports.host import Host
 
-Views: TypeAlias = Sequence[Sequence[Tensor]]
+ByRank: TypeAlias = Sequence[Sequence[Tensor]]
 """A list of tensors for each rank."""
 Batches: TypeAlias = list[list[Tensor]]
 
@@ -65,7 +65,7 @@ class PairwiseChannel(Channel):
         self, xs: list[Tensor], owned: Sequence[bool], wire: torch.dtype, dtype: torch.dtype
     ) -> list[Tensor]:
         results = [
-            x if mine and is_plain(x, dtype) else x.new_empty(x.shape, dtype=dtype)
+            x if mine and is_dense(x, dtype) else x.new_empty(x.shape, dtype=dtype)
             for x, mine in zip(xs, owned, strict=True)
         ]
         if self.count == 2 or sum(x.numel() for x in xs) * wire.itemsize <= _DIRECT_SUM_BYTES:
@@ -110,10 +110,10 @@ class PairwiseChannel(Channel):
         for step in (1 << k for k in range((self.count - 1).bit_length())):
             if place < 2 * step and place ^ step < self.count:
                 ends = [[x] if rank == ((place ^ step) + source) % self.count else [] for rank in range(self.count)]
-                nothing: Views = [[]] * self.count
+                nothing: ByRank = [[]] * self.count
                 self.copy(ends if place < step else nothing, nothing if place < step else ends, x.dtype)
 
-    def copy(self, sources: Views, targets: Views, wire: torch.dtype) -> None:
+    def copy(self, sources: ByRank, targets: ByRank, wire: torch.dtype) -> None:
         """Send ``sources[r]`` to rank ``r``, and fill ``targets[r]`` from it."""
         both = self._batches([*sources, *targets], wire)
         sent, filled = both[: self.count], both[self.count :]
@@ -124,7 +124,7 @@ class PairwiseChannel(Channel):
                 for other in others:
                     copy_each(_at(filled[other], number), self._links[other].collect(self._host.timeout_s))
 
-    def _sum(self, sources: Views, totals: Sequence[Tensor], wire: torch.dtype) -> None:
+    def _sum(self, sources: ByRank, totals: Sequence[Tensor], wire: torch.dtype) -> None:
         """Send ``sources[r]`` to rank ``r``, and add up in the order of the ranks what this one is sent."""
         *sent, filled = self._batches([*sources, totals], wire)
         with self._host.in_step():
@@ -145,10 +145,10 @@ class PairwiseChannel(Channel):
                 self._links[other].post(_at(sent[other], number), _at(filled[other], number), wire)
             yield number, others
 
-    def _pieces(self, xs: Sequence[Tensor], cuts: Sequence[Cut]) -> Views:
+    def _pieces(self, xs: Sequence[Tensor], cuts: Sequence[Cut]) -> ByRank:
         return list(zip(*(all_pieces(x, cut, self.count) for x, cut in zip(xs, cuts, strict=True)), strict=True))
 
-    def _batches(self, views: Views, wire: torch.dtype) -> list[Batches]:
+    def _batches(self, views: ByRank, wire: torch.dtype) -> list[Batches]:
         """A list that is given twice gets the same batches."""
         distinct = {id(tensors): tensors for tensors in views}
         made = {key: batches(tensors, self._host.chunk_bytes // wire.itemsize) for key, tensors in distinct.items()}

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from autopar.base.compat.tensors import signature_of
+from autopar.base.tensors import map_tensors, tensors_in
 
 _ELEMENTWISE = {
     *("copy", "clone", "_to_copy", "_pin_memory", "zero", "fill", "masked_fill", "where", "lerp", "floor_divide"),
@@ -27,31 +27,15 @@ class OperatorCall:
         if self.name.endswith("_batch_norm") and not written:
             written = ("running_mean", "running_var")
         self.named: dict[str, Any] = dict(zip(names, args, strict=False), **kwargs)
-        self.tensors: list[Any] = list(_tensors([*self.named.values()]))
-        self.written: list[Any] = list(_tensors([self.named.get(name) for name in written]))
+        self.tensors: list[Any] = tensors_in(self.named)
+        self.written: list[Any] = tensors_in([self.named.get(name) for name in written])
 
     def run(self, replace: Callable[[Any], Any], **changes: Any) -> Any:
         """The operator's result with every tensor replaced. Where it returns a replacement, the tensor comes back."""
         made = {id(tensor): replace(tensor) for tensor in {id(tensor): tensor for tensor in self.tensors}.values()}
-        args = mapped(self.args, lambda tensor: made[id(tensor)])
-        kwargs = {name: mapped(value, lambda tensor: made[id(tensor)]) for name, value in self.kwargs.items()}
+        args, kwargs = map_tensors(lambda tensor: made[id(tensor)], (self.args, self.kwargs))
         given = {id(made[id(tensor)]): tensor for tensor in self.written}
-        return mapped(self.operator(*args, **kwargs | changes), lambda tensor: given.get(id(tensor), tensor))
-
-
-def mapped(value: Any, function: Callable[[Any], Any]) -> Any:
-    if isinstance(value, list | tuple):
-        items = [mapped(item, function) for item in value]
-        return items if isinstance(value, list) else tuple(items)
-    return function(value) if isinstance(value, Tensor) else value
-
-
-def _tensors(values: list[Any] | tuple[Any, ...]) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from _tensors(value)
+        return map_tensors(lambda tensor: given.get(id(tensor), tensor), self.operator(*args, **kwargs | changes))
 
 
 @functools.cache

@@ -11,11 +11,12 @@ from torch.distributed.tensor import DTensor
 
 from autopar.base.compat.tensors import CellTensor, in_derivative
 from autopar.base.errors import AutoparError
+from autopar.base.tensors import map_tensors
 from autopar.job.comm.communicator import Comm
 from autopar.state.tensors.conversion import own_box
 from autopar.state.tensors.dtensors import local_of, wrap_like
 from autopar.state.tensors.whole import ranks, shards, views
-from autopar.state.tensors.whole.calls import OperatorCall, mapped
+from autopar.state.tensors.whole.calls import OperatorCall
 from autopar.state.tensors.whole.views import ViewTensor, is_plain, sharded_behind, whole_of
 
 aten = torch.ops.aten
@@ -126,7 +127,7 @@ def _gathered(call: OperatorCall) -> Any:
     if is_like and isinstance(first, CellTensor):
         return wrap_like(_own_draws(result, first, call).clone(memory_format=torch.contiguous_format), first)
     if call.is_random and not written and len(sharded) == len(call.tensors):
-        return mapped(result, lambda drawn: _first_ranks(drawn, sharded[0], call))
+        return map_tensors(lambda drawn: _first_ranks(drawn, sharded[0], call), result)
     return result
 
 

@@ -6,7 +6,7 @@ import functools
 import logging
 import weakref
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,10 +25,6 @@ _LABEL = "_autopar_label"
 _logger = logging.getLogger("autopar")
 _last_equal: weakref.WeakKeyDictionary[Comm, tuple[Any, int]] = weakref.WeakKeyDictionary()
 """A loop over parameters often applies one scalar to all. It is compared once on each mesh."""
-
-
-class _Fingerprint(NamedTuple):
-    checksum: int
 
 
 def before_use(tensor: Any, overwrites: bool = False) -> None:
@@ -91,7 +87,7 @@ def is_equal_on_ranks(value: Tensor, like: DTensor, doing: str) -> bool:
     if comm.size == 1 or value.is_meta or like.is_meta or (last_version == version and last and last() is value):
         return True
     view = _view(like, f"{doing} with a plain tensor of shape {tuple(value.shape)}")
-    if len(set(agreement.extremes(comm, view, _Fingerprint(_checksum(value))))) > 1:
+    if not agreement.are_equal(comm, view, _checksum(value)):
         return False
     if not value.ndim:
         _last_equal[comm] = weakref.ref(value), version

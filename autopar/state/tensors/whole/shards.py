@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from autopar.base.compat.tensors import CellTensor
+from autopar.base.tensors import map_tensors
 from autopar.ir.layout.spec import Factor, MeshShape, ShardingSpec
 from autopar.job.comm.communicator import Comm
 from autopar.state.tensors.conversion import convert, own_box
 from autopar.state.tensors.dtensors import local_of, same_layout, storage_spec, wrap_like
 from autopar.state.tensors.whole import ranks
-from autopar.state.tensors.whole.calls import OperatorCall, mapped
+from autopar.state.tensors.whole.calls import OperatorCall
 from autopar.state.tensors.whole.views import ViewTensor, is_plain, whole_of
 
 aten = torch.ops.aten
@@ -62,7 +63,7 @@ def elementwise(call: OperatorCall) -> Any:
         return own_box(whole.expand(lead.shape), lead).to(lead.device)
 
     changes = {"memory_format": torch.contiguous_format} if "memory_format" in call.kwargs else {}
-    return mapped(call.run(part, **changes), lambda t: t if t is lead else wrap_like(t.contiguous(), lead))
+    return map_tensors(lambda t: t if t is lead else wrap_like(t.contiguous(), lead), call.run(part, **changes))
 
 
 def foreach(call: OperatorCall) -> Any:

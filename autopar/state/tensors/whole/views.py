@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from autopar.base.compat.tensors import CellTensor, hollow
+from autopar.base.tensors import map_tensors
 from autopar.state.tensors.whole import ranks
-from autopar.state.tensors.whole.calls import OperatorCall, mapped
+from autopar.state.tensors.whole.calls import OperatorCall
 
 
 class ViewTensor(Tensor):
@@ -55,4 +56,4 @@ def view(call: OperatorCall, kind: type[ViewTensor]) -> Any:
         return result
 
     blank = whole_of(source, call.name, lambda t, _: torch.empty(t.shape, dtype=t.dtype, device="meta"))
-    return mapped(call.operator(blank, *call.args[1:], **call.kwargs), made)
+    return map_tensors(made, call.operator(blank, *call.args[1:], **call.kwargs))
