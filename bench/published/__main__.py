@@ -87,7 +87,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.fit:
         systems.save(fitting.fit(runs, bills))
     fitted, planned = systems.load(), [run for run in runs if run.id in bills]
-    predictions = {r.id: systems.predict(r, bills[r.id], systems.nearest(fitted, r.system)) for r in planned}
+    predictions = {r.id: systems.predict(r, bills[r.id], systems.nearest(fitted, r)) for r in planned}
     if args.json:
         unknown = Prediction(None, None, None)
         print(json.dumps([{"id": run.id, **predictions.get(run.id, unknown)._asdict()} for run in runs], indent=1))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import re
 from dataclasses import replace
 from typing import Any
@@ -70,10 +69,9 @@ def _with_expert_tensor_degree(run: Run) -> Run:
     """
     if not run.splits_experts_by_tp:
         return run
-    ranks = run.ep * run.tp
-    cuts = ranks // math.gcd(run.experts, ranks)
+    cuts = run.expert_cuts
     sizes = {"experts": run.experts * cuts, "top_k": run.top_k * cuts, "expert_ffn": run.expert_ffn // cuts}
-    return run.model_copy(update={"ep": ranks, **sizes})
+    return run.model_copy(update={"ep": run.ep * run.tp, **sizes})
 
 
 def options(run: Run) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import math
 import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -80,6 +81,12 @@ class Run(pydantic.BaseModel, frozen=True):
     def splits_experts_by_tp(self) -> bool:
         """As well as by ``ep``. The system's name says so."""
         return "etp-eq-tp" in self.system and min(self.experts, self.ep, self.tp) > 1
+
+    @property
+    def expert_cuts(self) -> int:
+        """Into how many slices an expert is cut, where there are too few for the ranks that one copy of them spans."""
+        ranks = self.ep * self.tp
+        return ranks // math.gcd(self.experts, ranks) if self.splits_experts_by_tp else 1
 
     @property
     def microbatches(self) -> int:

@@ -85,15 +85,18 @@ def test_scores_of_known_predictions():
 
 
 def test_fitting_finds_a_systems_numbers_and_holds_groups_out():
-    generator, true = np.random.default_rng(0), System(products=1.2, pointwise=3, inside=2, activations=1.5)
-    runs, bills = [], {}
-    for number in range(60):
+    true = System(products=1.2, pointwise=3, inside=2, recomputation=0.3, ring=0.6, stragglers=0.08, activations=1.5)
+    generator, runs, bills = np.random.default_rng(0), [], {}
+    for number in range(600):
         stage = tuple(generator.uniform(0, 30, 3))
         bills[str(number)] = own = Bill(*generator.uniform(0, 1, 7) ** 2, 0, [stage], 70)
-        result = systems.predict(made_up(), own, true)._asdict()
-        runs.append(made_up(id=str(number), group=str(number // 6), **result))
+        dp, cp = 2 ** (number % 7), 2 ** (number % 3)
+        setup = {"recompute": ("none", "full")[number % 2], "dp": dp, "cp": cp, "gpus": dp * cp, "tp": 1, "pp": 1}
+        result = systems.predict(made_up(**setup), own, true)._asdict()
+        runs.append(made_up(id=str(number), group=str(number // 60), **setup, **result))
     fitted = fitting.fit(runs, bills)
-    assert fitted["toy-1"] == pytest.approx(true, rel=0.05)
-    assert systems.nearest(fitted, "toy-2") == fitted["toy-*"] and systems.nearest(fitted, "other") == fitted["*"]
+    assert tuple(systems.nearest(fitted, runs[0])) == pytest.approx(tuple(true), rel=0.05)
+    relatives = {"toy-1": {"gpu": "l40s"}, "toy-*": {"system": "toy-2"}, "*": {"system": "other"}}
+    assert all(systems.nearest(fitted, made_up(**row)) is fitted[name] for name, row in relatives.items())
     alone = made_up(id="0", group="alone", system="other", step_s=50 * runs[0].step_s)
     assert fitting.cross_validate([alone, *runs[1:]], bills)["0"].step_s < 2 * runs[0].step_s
