@@ -122,17 +122,23 @@ def run(kind: Kind, setup: Setup, side: str) -> Row:
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
     is_planned = isinstance(model, autopar.ParallelModule)
 
-    def step() -> Tensor:
+    def backward() -> Tensor:
         with torch.autocast(setup.device.type, torch.bfloat16, enabled=not is_planned):
             result = model(**batch)[output]
         loss = result.square().mean() if result.ndim else result
         loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
         return loss.detach()
 
-    first_loss = float(step())
-    row = setup.measure(step) | setup.kernels(step) | {"first_loss": first_loss}
+    def step() -> Tensor:
+        loss = backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    first = {"loss": float(backward()), "norm": float(nn.utils.clip_grad_norm_(model.parameters(), torch.inf))}
+    optimizer.zero_grad()
+    step()
+    row = setup.measure(step) | setup.kernels(step) | first
     return row | ({"predicted_s": model.plan.step_time, "kernel_times": model.plan.kernel_times} if is_planned else {})
 
 
@@ -152,7 +158,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             times_s[side] = step_s = row["step_s"]
             print(f"{name}, {side}: {step_s * 1e3:.1f} ms in {row['peak_bytes'] / GIB:.1f} GiB")
             print(f"  kernels {row.get('kernels_s', 0) * 1e3:.1f} ms, host {row['host_s'] * 1e3:.1f} ms")
-            print(f"  first loss {row['first_loss']:.4f}")
+            print(f"  first loss {row['loss']:.5f}, with a gradient of norm {row['norm']:.5f}")
             if "predicted_s" in row:
                 print(f"  predicted {row['predicted_s'] / step_s - 1:+.0%}; the target is within {PREDICTION:.0%}")
             if args.profile:

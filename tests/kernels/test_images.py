@@ -13,13 +13,14 @@ from tests.runtime.tools import assert_close, assert_same, compiled, ranks, twin
 
 
 class Block(nn.Module):
-    def __init__(self, affine=True):
+    def __init__(self, affine=True, offset=30):
         super().__init__()
+        self.offset = offset
         self.norm, self.convolution = nn.GroupNorm(2, 8, affine=affine), nn.Conv2d(8, 8, 3, padding=1)
         self.depthwise, self.places = nn.Conv2d(8, 8, 3, padding=1, groups=8), nn.Parameter(torch.randn(1, 8, 4, 8))
 
     def forward(self, x):
-        tokens = self.convolution(F.silu(self.norm(x + 30))).flatten(2).mT[:, None]
+        tokens = self.convolution(F.silu(self.norm(x + self.offset))).flatten(2).mT[:, None]
         mixed = F.scaled_dot_product_attention(tokens, tokens, tokens)[:, 0].mT.reshape(x.shape).contiguous()
         return x + self.depthwise(mixed) + self.places
 

@@ -135,22 +135,20 @@ def _agrees(kernel: Kernel, like: Scan) -> bool:
     def draw(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, device=like.value.device, dtype=torch.float32)
 
-    def results(kernel: Kernel, scan: Scan, *grads: Tensor) -> list[Tensor]:
-        with recording(scan) as leaves:
+    def results(kernel: Kernel) -> list[Tensor]:
+        with recording(sample) as leaves:
             found = kernel(leaves)
-            return [x.detach() for x in (*found, *gradients(found, leaves.tensors, grads)) if x is not None]
+            found += gradients(found, leaves.tensors, (grad, state_grad))
+        return [x.detach() for x in found if x is not None]
 
-    def sample(*rows: int) -> tuple[Scan, Tensor, Tensor]:
-        query, key = (draw(2, *rows, *like.key.shape[2:]) / like.key.shape[3] ** 0.5).to(like.value.dtype)
-        value, grad = draw(2, *rows, *like.value.shape[2:]).to(like.value.dtype)
-        state, state_grad = draw(2, rows[0], *like.state_shape[1:])
-        decay, beta = -draw(*value.shape[:3]).abs() / 16, draw(*value.shape[:3]).sigmoid().to(value.dtype)
-        decay[0, CHUNK + 5 : CHUNK + 6] = -torch.inf
-        tensors = query, key, value, decay, like.beta if like.beta is None else beta
-        return Scan(*tensors, like.state if like.state is None else state, 0.5, like.unit_keys), grad, state_grad
-
-    rows, length = like.value.shape[:2]
-    results(kernel, *sample(min(rows, max(_TUNED_POSITIONS // length, 1)), min(length, _TUNED_POSITIONS)))
-    small = sample(2, 2 * CHUNK + 7)
-    pairs = zip(results(kernel, *small), results(in_chunks, *small), strict=True)
+    length = min(max(like.value.shape[1], 2 * CHUNK), _TUNED_POSITIONS)
+    rows = min(len(like.value), _TUNED_POSITIONS // length), length + 7
+    query, key = (draw(2, *rows, *like.key.shape[2:]) / like.key.shape[3] ** 0.5).to(like.value.dtype)
+    value, grad = draw(2, *rows, *like.value.shape[2:]).to(like.value.dtype)
+    state, state_grad = draw(2, rows[0], *like.state_shape[1:])
+    decay, beta = -draw(*value.shape[:3]).abs() / 16, draw(*value.shape[:3]).sigmoid().to(value.dtype)
+    decay[0, CHUNK + 5] = -torch.inf
+    beta, state = (None if given is None else x for given, x in ((like.beta, beta), (like.state, state)))
+    sample = Scan(query, key, value, decay, beta, state, 0.5, like.unit_keys)
+    pairs = zip(results(kernel), results(in_chunks), strict=True)
     return all((x.float() - y.float()).norm() <= _TOLERANCE * y.float().norm() for x, y in pairs)
