@@ -147,9 +147,12 @@ def check_float8_kernels(device):
         x[0], grad[count:], tokens, found = 0, torch.nan, torch.randint(50, (count + 3,), device=device), []
         for groups in (float8._FusedProducts(ends), float8._RoundedProducts(ends)):
             rows, grads = groups.operand(x, tokens), groups.operand(grad)
-            total = groups.outer(rows, grads)
+            total = groups.outer(rows, grads, None, torch.bfloat16)
             products = groups.multiply(rows, matrices, biases), groups.multiply(rows, matrices.mT.contiguous().mT)
-            found.append([*(each[:count] for each in products), total, groups.outer(rows, grads, total.clone())])
+            sums = (
+                groups.outer(rows, grads, x, dtype) for x, dtype in ((None, torch.float32), (total + 0, total.dtype))
+            )
+            found.append([*(each[:count] for each in products), total, *sums])
         for fused, plain in zip(*found, strict=True):
             assert ((fused - plain).float().flatten(1).norm(dim=1) <= 0.01 * plain.float().flatten(1).norm(dim=1)).all()
 

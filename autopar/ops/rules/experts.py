@@ -100,7 +100,7 @@ def _backward(local: Local, expansion: Expansion) -> Sequence[PartResult | None]
     work = work._replace(traffic=tuple(traffic._replace(is_overlapped=any(wanted)) for traffic in returns))
     args = (load.comm, load.layer, load.limits, outbound, memo, grad, load.tokens, load.parameters, wanted)
     inbound, *gradients = expansion.add(
-        rounds.compute_gradients, *args, results=(_room(load.returning_bytes), *results[2:]), work=work
+        rounds.compute_gradients, *args, load.dtype, results=(_room(load.returning_bytes), *results[2:]), work=work
     )
     combined = expansion.add(rounds.combine, inbound, results=results[:2], work=load.permuting(0))
     return [*combined, *gradients]
@@ -132,12 +132,12 @@ class _ExpertLoad:
 
         at = 0 if call.target is experts else 2
         self._count, self._length = first.operand_shape(at)
-        self._choices, self._dtype = argument(call, "indices").shape[1], argument(call, "x").dtype
+        self._choices, self.dtype = argument(call, "indices").shape[1], argument(call, "x").dtype
         self._experts, self._held = argument(call, "up").shape[0], first.size("e")
         self._columns, self._width = (math.prod(first.operand_shape(at + i)[1:]) // self._length for i in (3, 4))
         self._in_float8 = argument(call, "in_float8")
-        self._token_bytes = self._length * self._dtype.itemsize
-        self.label_bytes = 2 * self._choices * max(self._dtype.itemsize, 4)
+        self._token_bytes = self._length * self.dtype.itemsize
+        self.label_bytes = 2 * self._choices * max(self.dtype.itemsize, 4)
         self.count_bytes = 2 * math.prod(self._shape) ** 2 * _INDEX_BYTES
 
         self._rows = self._rows_at(CAPACITY) + self._choices * math.prod(self._shape) * self.is_split
@@ -168,25 +168,25 @@ class _ExpertLoad:
     @property
     def memo_bytes(self) -> Size:
         order_bytes = (2 * self._rows + self._arrived * self._choices) * _INDEX_BYTES
-        return self.arrived_bytes + self._route_bytes + order_bytes + self._rows * self._columns * self._dtype.itemsize
+        return self.arrived_bytes + self._route_bytes + order_bytes + self._rows * self._columns * self.dtype.itemsize
 
     @property
     def forward_bytes(self) -> Size:
         """Beside the memo: the gate's steps, the rows of results, and their sums."""
-        made_bytes = self._dtype.itemsize if as_swiglu(self._gate) == Swiglu() else self._gate.made_bytes
+        made_bytes = self.dtype.itemsize if as_swiglu(self._gate) == Swiglu() else self._gate.made_bytes
         biases = 1 + (self.parameters[3] is not None)
         return self._rows * (self._width * made_bytes + biases * self._token_bytes) + self._summing_bytes
 
     @property
     def backward_bytes(self) -> Size:
         """The gradients of each stage's rows, and the gate again."""
-        made_bytes = self._dtype.itemsize if as_swiglu(self._gate) == Swiglu() else 2 * self._gate.made_bytes
-        inner_bytes = self._width * made_bytes + (self._columns + self._width) * self._dtype.itemsize
+        made_bytes = self.dtype.itemsize if as_swiglu(self._gate) == Swiglu() else 2 * self._gate.made_bytes
+        inner_bytes = self._width * made_bytes + (self._columns + self._width) * self.dtype.itemsize
         return self._rows * (inner_bytes + 2 * self._token_bytes) + self._summing_bytes
 
     @property
     def _summing_bytes(self) -> Size:
-        wide_bytes = 2 * 4 * self._length if self._dtype.itemsize < 4 and not self._is_fused else 0
+        wide_bytes = 2 * 4 * self._length if self.dtype.itemsize < 4 and not self._is_fused else 0
         return self._arrived * (wide_bytes + 5 * self._choices * _INDEX_BYTES)
 
     def traffic(self, token_bytes: int | None = None) -> list[Traffic]:
@@ -197,7 +197,7 @@ class _ExpertLoad:
     def permuting(self, scratch_bytes: Size, *traffic: Traffic) -> Work:
         """Half of what is no product: one way through the hops and the sort, and half of the gate."""
         gate_bytes = 0 if as_swiglu(self._gate) else 2 * self._width * self._gate.made_bytes
-        row_bytes = self._token_bytes + gate_bytes + (self._columns + self._width) * self._dtype.itemsize // 2
+        row_bytes = self._token_bytes + gate_bytes + (self._columns + self._width) * self.dtype.itemsize // 2
         passes = 1 if self._local.call.target is experts else 1.5
         tokens = self._count + 2 * sum(self._hop_tokens_at(IMBALANCE))
         moved_bytes = _times(self._rows_at(IMBALANCE) * row_bytes + tokens * self._token_bytes, passes)
@@ -205,7 +205,7 @@ class _ExpertLoad:
         if self._in_float8:
             moved_bytes += self._rounding_bytes // 2
             kernels += len(_multiplied(self._local.call))
-        return Work(0, moved_bytes, self._dtype, "memory", kernels, scratch_bytes, traffic)
+        return Work(0, moved_bytes, self.dtype, "memory", kernels, scratch_bytes, traffic)
 
     @cached_property
     def _widths(self) -> list[int]:
@@ -223,15 +223,15 @@ class _ExpertLoad:
         return 3 * (self._held * self._length * both + rows * inner) + 2 * rows * sum(self._widths[2:])
 
     def multiplying(self, scratch_bytes: Size) -> Work:
-        rows, widths, dtype = self._rows_at(IMBALANCE), self._widths, E4M3 if self._in_float8 else self._dtype
+        rows, widths, dtype = self._rows_at(IMBALANCE), self._widths, E4M3 if self._in_float8 else self.dtype
         if self._in_float8:
             length, columns = (-(-size // TILE) * TILE for size in (self._length, max(widths)))
             copied = self._held * length * columns + (self._rows + self._held * TILE) * (length + columns)
             scratch_bytes += copied * (1 if self._is_fused else _ROUNDING_STEPS_BYTES)
         elements = sum(rows * (self._length + width) + self._held * self._length * width for width in widths)
-        kernels = len(widths) * (1 if self._dtype == torch.bfloat16 else self._held)
+        kernels = len(widths) * (1 if self.dtype == torch.bfloat16 else self._held)
         flops = 2 * rows * self._length * sum(widths)
-        return Work(flops, elements * self._dtype.itemsize, dtype, "matmul", kernels, scratch_bytes)
+        return Work(flops, elements * self.dtype.itemsize, dtype, "matmul", kernels, scratch_bytes)
 
     def _rows_at(self, load: float) -> Size:
         share = min(load * self._held / self._experts, 1)

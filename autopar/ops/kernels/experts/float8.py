@@ -62,7 +62,6 @@ class _FusedProducts(GroupedProducts):
     def multiply(self, rows: Any, matrices: Tensor, biases: Tensor | None = None) -> Tensor:
         return self._kernels.multiply(rows, matrices, biases, self._ends)
 
-    def outer(self, left: Any, right: Any, total: Tensor | None = None) -> Tensor:
-        shape = len(self._ends), left.width, right.width
-        out = left.scales.new_empty(shape, dtype=torch.bfloat16) if total is None else total
+    def outer(self, left: Any, right: Any, total: Tensor | None, dtype: torch.dtype) -> Tensor:
+        out = left.scales.new_empty((len(self._ends), left.width, right.width), dtype=dtype) if total is None else total
         return self._kernels.outer(left, right, self._ends, out, total is not None)

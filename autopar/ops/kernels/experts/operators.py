@@ -35,7 +35,7 @@ def _fake_backward(grad: Tensor, _: Tensor, x: Tensor, __: Tensor, weights: Tens
 
 def _backward(grad: Tensor, _: Tensor, x: Tensor, indices: Tensor, weights: Tensor, *rest: Any) -> Sequence[Any]:
     stack, tokens, wanted = _stack(*rest[:6], *rest[7:]), RoutedTokens(x, indices, weights), rest[6]
-    d_x, d_weights, add_gradients = stack.backward(grad, tokens, stack.open(tokens, indices.numel()), wanted)
+    d_x, d_weights, add_gradients = stack.backward(grad, tokens, stack.open(tokens, indices.numel()), wanted, x.dtype)
     add_gradients()
     return d_x, d_weights, *stack.gradients
 

@@ -48,8 +48,11 @@ class GroupedProducts:
                 torch.mm(own, matrix, out=out) if biases is None else torch.addmm(biases[expert], own, matrix, out=out)
         return result
 
-    def outer(self, left: Tensor, right: Tensor, total: Tensor | None = None) -> Tensor:
+    def outer(self, left: Tensor, right: Tensor, total: Tensor | None, dtype: torch.dtype) -> Tensor:
         """Each expert's ``left.T @ right``, added to ``total`` if there is one."""
+        if dtype != left.dtype:
+            result = self.outer(left, right, None, left.dtype)
+            return result.to(dtype) if total is None else total.add_(result)
         if total is None and self._is_grouped(left, right):
             return F.grouped_mm(left.T, right, offs=self._ends)
         result = left.new_empty((len(self._ends), left.shape[1], right.shape[1])) if total is None else total
@@ -63,7 +66,8 @@ class GroupedProducts:
     def sums(self, rows: Tensor, weights: Tensor | None, total: Tensor | None) -> Tensor:
         """Each expert's weighted sum of its rows, added to ``total`` if there is one."""
         scales = rows.new_ones((len(rows), ALIGNMENT if rows.is_cuda else 1))
-        sums = GroupedProducts.outer(self, scales if weights is None else scales.mul_(weights[:, None]), rows)[:, 0]
+        scales = scales if weights is None else scales.mul_(weights[:, None])
+        sums = GroupedProducts.outer(self, scales, rows, None, rows.dtype)[:, 0]
         return sums.contiguous() if total is None else total.add_(sums)
 
     def per_row(self, table: Tensor, rows: int) -> Tensor:

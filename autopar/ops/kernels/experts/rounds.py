@@ -101,13 +101,14 @@ def compute_gradients(
     tokens: Sequence[Tensor],
     parameters: Sequence[Tensor | None],
     wanted: Sequence[bool],
+    dtype: torch.dtype,
 ) -> tuple[Inbound, *tuple[Tensor | None, ...]]:
     """The parameters' gradients, which are computed while those of the tokens travel back."""
     stack, given = layer.stack(parameters), RoutedTokens(*tokens)
     computed = [*wanted[:3], wanted[3] and layer.adds_bias]
 
     def run(route: Dispatch, grad: Tensor, arrived: RoutedTokens, opened: Opened) -> Pending:
-        d_x, d_weights, add_gradients = stack.backward(grad, arrived, opened, computed)
+        d_x, d_weights, add_gradients = stack.backward(grad, arrived, opened, computed, dtype)
         pending = _beside(comm, layer, lambda *grads: [*map(route.come_back, grads)], d_x, d_weights)
         del grad, d_x
         add_gradients()

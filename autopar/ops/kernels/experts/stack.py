@@ -55,12 +55,12 @@ class Stack:
         return order.permutation.collect(rows, tokens.weights)
 
     def backward(
-        self, grad: Tensor, tokens: RoutedTokens, opened: Opened, wanted: Sequence[bool]
+        self, grad: Tensor, tokens: RoutedTokens, opened: Opened, wanted: Sequence[bool], dtype: torch.dtype
     ) -> tuple[Tensor, Tensor, Callable[[], None]]:
         """The gradients of the tokens and their weights, and a call that adds up those of the wanted parameters.
 
         A weight's gradient is its row's result times the row's gradient. That equals the same product before the
-        second matrix, so forward need not keep its results.
+        second matrix, so forward need not keep its results. ``dtype`` is that of the matrices' gradients.
         """
         (permutation, choices, _), groups, hidden = opened
         scales, d_rows = tokens.weights.flatten()[choices], groups.operand(grad, permutation.tokens)
@@ -75,14 +75,14 @@ class Stack:
         d_hidden = groups.operand(d_hidden)
         d_x = permutation.collect(groups.multiply(d_hidden, self._up.mT))
 
+        def add(index: int, inputs: Tensor, grads: Tensor) -> None:
+            left, right = (inputs, grads) if self._transposed else (grads, inputs)
+            self.gradients[index] = groups.outer(left, right, self.gradients[index], dtype)
+
         def add_gradients() -> None:
-            up, down = self.gradients[:2]
-            self.gradients[:2] = [
-                self._outer(groups, groups.operand(tokens.x, permutation.tokens), d_hidden, up) if wanted[0] else None,
-                self._outer(groups, groups.operand(scaled), d_rows, down) if wanted[1] else None,
-            ]
+            if wanted[0]:
+                add(0, groups.operand(tokens.x, permutation.tokens), d_hidden)
+            if wanted[1]:
+                add(1, groups.operand(scaled), d_rows)
 
         return d_x, d_weights, add_gradients
-
-    def _outer(self, groups: GroupedProducts, inputs: Tensor, grads: Tensor, total: Tensor | None) -> Tensor:
-        return groups.outer(inputs, grads, total) if self._transposed else groups.outer(grads, inputs, total)
