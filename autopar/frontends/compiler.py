@@ -88,6 +88,7 @@ def trace_for(request: Request, options: Options, device: torch.device | str) ->
     trace.joint.ragged.update((trace.inputs[index], dim) for index, dim in request.ragged.items())
     with collected_rarely():
         trace = _sampled(pack_tokens(trace, request.widths), request)
+    trace.joint.is_fused = options.backend == "inductor"
     own = {id(parameter) for parameter in request.module.parameters()}
     for node, get in trace.state.items():
         is_parameter = trace.joint.sources[node].kind == "parameter"

@@ -87,5 +87,7 @@ class Joint:
     whole_outputs: set[int] = field(default_factory=set)
     """The outputs that replace a buffer. Like it, they are whole on every rank, also if they hold the batch's rows."""
     packings: list[Packing] = field(default_factory=list)
+    is_fused: bool = False
+    """Inductor will compile it."""
     analyses: dict[Any, Any] = field(default_factory=dict, repr=False, compare=False)
     """What the planner has derived from the finished graph, so that it does so once."""

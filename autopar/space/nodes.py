@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import fx
 
 from autopar.base.errors import PlanError
@@ -86,6 +87,8 @@ class Op:
     index: int
     reads: list[Read] = field(default_factory=list)
     block: int = 0
+    is_fused: bool = False
+    """It runs within its readers' kernels."""
 
     def __repr__(self) -> str:
         return f"Op({self.node.name})"
@@ -155,6 +158,8 @@ class Nodes:
             self._operators[key] = (Operator(call, find_rule(call)), _fill(node, lambda _: Slot(next(slots))))
         backward = bool(node.meta.get("backward"))
         op = Op(node, *self._operators[key], operands, [None] * len(results), backward, len(self.all_ops))
+        is_pointwise = op.operator.is_aten_pointwise or node.target is torch.ops.aten._to_copy.default
+        op.is_fused = self.joint.is_fused and is_pointwise and "random" not in node.meta
         self.all_ops.append(op)
         return op
 

@@ -42,7 +42,7 @@ def elements(meta: TensorMeta, hints: Hints) -> int:
 def is_dropped(value: Value, level: str, hints: Hints) -> bool:
     """Whether backward computes this forward value again, if the block that makes it has this level."""
     op = value.op
-    if op is None or level == "none" or (level == "cheap" and op.is_heavy):
+    if op is None or (level == "none" and not _is_free(value, op, hints)) or (level == "cheap" and op.is_heavy):
         return False
     if level == LAYERS and op.is_heavy and "sequence" in op.operator.rule.meanings.values():
         return False
@@ -51,6 +51,22 @@ def is_dropped(value: Value, level: str, hints: Hints) -> bool:
     if op.operator.rule.view or op.is_heavy or op.operator.rule.reads != "all":
         return True
     return all(elements(value.meta, hints) * SMALL > elements(operand.meta, hints) for operand in op.operands)
+
+
+def _is_free(value: Value, op: Op, hints: Hints) -> bool:
+    """Whether fused kernels compute it again from fewer bytes than they would read, as with a cast to fp32."""
+    if not op.is_fused or any(read.reader is None or read.reader.is_heavy for read in value.reads):
+        return False
+    added = set(filter(None, (_unsaved_owner(read.base) for read in op.reads)))
+    size_bytes, *added_bytes = (elements(x.meta, hints) * x.meta.dtype.itemsize for x in (value, *added))
+    return all(x.op and not x.weights for x in added) and sum(added_bytes) < size_bytes
+
+
+def _unsaved_owner(value: Value) -> Value | None:
+    """What would have to be saved for it, unless backward reads it anyway."""
+    if any(read.backward for read in value.reads):
+        return None
+    return _unsaved_owner(value.op.reads[0].base) if value.op and value.op.operator.is_view else value
 
 
 def saving(block: Block, level: str, hints: Hints) -> Saving:

@@ -149,9 +149,7 @@ def check_float8_kernels(device):
             rows, grads = groups.operand(x, tokens), groups.operand(grad)
             total = groups.outer(rows, grads, None, torch.bfloat16)
             products = groups.multiply(rows, matrices, biases), groups.multiply(rows, matrices.mT.contiguous().mT)
-            sums = (
-                groups.outer(rows, grads, x, dtype) for x, dtype in ((None, torch.float32), (total + 0, total.dtype))
-            )
+            sums = groups.outer(rows, grads, None, torch.float32), groups.outer(rows, grads, total + 0, total.dtype)
             found.append([*(each[:count] for each in products), total, *sums])
         for fused, plain in zip(*found, strict=True):
             assert ((fused - plain).float().flatten(1).norm(dim=1) <= 0.01 * plain.float().flatten(1).norm(dim=1)).all()

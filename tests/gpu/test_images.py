@@ -20,10 +20,10 @@ def _train():
     plain = nn.Sequential(nn.Conv2d(3, 8, 1), nn.Tanh(), Block(offset=1), Block(offset=1, affine=False)).cuda()
     model = compiled(copy.deepcopy(plain), backend="inductor", precision="bf16")
     x, seed = torch.randn(16, 3, 4, 8, device="cuda"), torch.randn(16, 256, device="cuda")
-    with mock.patch.object(images, "_group_norm_backward", wraps=images._group_norm_backward) as turned:
-        with warnings() as messages:
-            for each in (plain, model) * 3:
-                (each(x).view(16, -1) * seed).sum().backward()
+    spy = mock.patch.object(images, "_group_norm_backward", wraps=images._group_norm_backward)
+    with spy as turned, warnings() as messages:
+        for each in (plain, model) * 3:
+            (each(x).view(16, -1) * seed).sum().backward()
     assert turned.called and not messages, messages
     pairs = [(model(x), plain(x))]
     pairs += [(whole(p.grad), q.grad) for p, q in zip(model.parameters(), plain.parameters(), strict=True)]

@@ -42,7 +42,8 @@ def _delta_rule(
     elif (documents := kwargs.get("seq_idx")) is not None:
         g = _forgetting(g, documents)
     scale, unit_keys = int(key.shape[3]) ** -0.5, bool(use_qk_l2norm_in_kernel)
-    out, state = LinearAttention.apply(query, key, value, g, beta, initial_state, scale, unit_keys)
+    dense = (x.contiguous() for x in (query, key, value))  # Else the kernels would copy them, in backward too.
+    out, state = LinearAttention.apply(*dense, g, beta, initial_state, scale, unit_keys)
     return out, state if output_final_state else None
 
 
