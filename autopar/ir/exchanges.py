@@ -47,7 +47,7 @@ def with_exchanges(
 ) -> list[Action | Exchange | Release]:  # fmt: skip
     """One stage's actions of these kinds, and their messages along the ``edges`` (source, target) between chunks."""
     everyone = schedule(name, stages, chunks, microbatches)
-    times = play(everyone, lambda action: 1, lambda source, target: 0)
+    times = play(everyone, lambda action: 1)
     timed: list[tuple[float, int, Action | Exchange | Release]]
     timed = [(times[action][0], 2, action) for action in everyone[stage] if action.kind in kinds]
     groups: dict[float, tuple[list[Envelope], list[Envelope]]] = defaultdict(lambda: ([], []))

@@ -48,14 +48,12 @@ def _of_stage(name: str, stage: int, stages: int, chunks: int, count: int) -> tu
     return (*actions, *weights[max(len(weights) - stage, 0) :])
 
 
-def play(
-    actions: Sequence[Sequence[Action]], duration: Callable[[Action], float], delay: Callable[[int, int], float]
-) -> dict[Action, tuple[float, float]]:
-    """When each action starts and ends, if a message from one chunk to the next takes ``delay(source, target)``."""
+def play(actions: Sequence[Sequence[Action]], duration: Callable[[Action], float]) -> dict[Action, tuple[float, float]]:
+    """When each action starts and ends, if messages take no time."""
     times: dict[Action, tuple[float, float]] = {}
     free = [0.0] * len(actions)
     for stage, action, before in in_order(actions):
-        start = max(free[stage], times[before][1] + delay(before.chunk, action.chunk) if before else 0)
+        start = max(free[stage], times[before][1] if before else 0)
         free[stage] = start + duration(action)
         times[action] = (start, free[stage])
     return times

@@ -75,6 +75,20 @@ class Options:
         """Whether rows may run in another order. Statistics of a micro-batch would then be those of other rows."""
         return self.batch == "local" and self.balance is not False and self.statistics == "batch"
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        """As a plan records them."""
+        plain = ("batch", "master_weights", "optimizer_states", "accumulation", "backend", "statistics")
+        steering = ("memory", "host_memory", "shard_param_frac", "recompute", "offload", "bucket_mb", "cuda_graphs")
+        dtypes = {name: getattr(self, name) for name in ("precision", "reduce_dtype")}
+        return {
+            **{name: getattr(self, name) for name in (*plain, *steering)},
+            **{name: dtype and str(dtype).removeprefix("torch.") for name, dtype in dtypes.items()},
+            **({"precision": "fp8" if self.float8 == "tensorwise" else "fp8-rowwise"} if self.float8 else {}),
+            "outputs": None if self.outputs is None else list(self.outputs),
+            "pins": {pattern: str(spec) for pattern, spec in self.pins.items()},
+        }
+
 
 def parse_options(given: Mapping[str, Any]) -> Options:
     """Check options as a user wrote them. Case, white space and a byte-order mark in a word do not matter."""

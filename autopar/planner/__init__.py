@@ -1,14 +1,7 @@
 """From a search space to a plan."""
 
-from autopar.planner.planning import compare_plans, make_plan, make_program, peak_memory, priced_code, repriced
+from autopar.planner.finished import peak_memory, repriced
+from autopar.planner.planning import compare_plans, make_plan, make_program, priced_code
 from autopar.planner.widths import adopt_widths
 
-__all__ = [
-    "adopt_widths",
-    "compare_plans",
-    "make_plan",
-    "make_program",
-    "peak_memory",
-    "priced_code",
-    "repriced",
-]
+__all__ = ["adopt_widths", "compare_plans", "make_plan", "make_program", "peak_memory", "priced_code", "repriced"]

@@ -35,7 +35,6 @@ class Arrangements:
         joint = task.joint
         self._rows = next((evaluate(n.meta["value"].shape[dim], joint.hints) for n, dim in joint.rows.items()), 0)
         self._layers = functools.cache(lambda is_fine: weighted_blocks(structure(joint, is_fine).blocks))
-
         self._meshes = self._find_meshes()
 
     @functools.cached_property
@@ -99,9 +98,8 @@ class Arrangements:
         if (mesh := self._mesh_for(degrees)) is None:
             return False
         tp = (mesh[-1] if len(mesh) > 1 else mesh[0] // degrees.pp) if str(strategy).startswith("tp") else 1
-        return (degrees.tp, degrees.cp, degrees.ep) == (tp, 1, 1) and (
-            degrees.dp == 1 or degrees.zero == ZERO[strategy]
-        )
+        has_its_zero = degrees.dp == 1 or degrees.zero == ZERO[strategy]
+        return has_its_zero and (degrees.tp, degrees.cp, degrees.ep) == (tp, 1, 1)
 
     def _mesh_for(self, degrees: Degrees) -> MeshShape | None:
         ranks, inner, mesh = degrees.ranks, degrees.tp * degrees.cp, self._meshes[0]
@@ -179,7 +177,7 @@ class Arrangements:
             return Arrangement(grid, "gpipe" if arrangement.schedule == "gpipe" else "1f1b")
         if self.settled:
             return Arrangement(replace(grid, is_fine=self._is_held_finely), arrangement.schedule)
-        for virtual in range(arrangement.virtual_stages, 0 if not is_strict else arrangement.virtual_stages - 1, -1):
+        for virtual in range(arrangement.virtual_stages, arrangement.virtual_stages - 1 if is_strict else 0, -1):
             for is_fine in (False, True):
                 layers = len(self._layers(is_fine))
                 if layers >= grid.stages * virtual:

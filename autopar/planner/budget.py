@@ -2,8 +2,7 @@
 
 The problem is first solved without memory. If that answer does not fit, the memory rows join in. After each solve the
 simulator tells how far each row was off, the rows are corrected by that much, and the problem is solved again.
-The host's budget holds in each of these solves. Of the answers that fit,
-the simulator picks the fastest.
+The host's budget holds in each of these solves. Of the answers that fit, the simulator picks the fastest.
 """
 
 from __future__ import annotations
@@ -11,7 +10,6 @@ from __future__ import annotations
 import math
 import random
 import time
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -22,7 +20,7 @@ import numpy as np
 from autopar.ir.strategies import RandomStrategy
 from autopar.planner.formulation import ON_DEVICE, US, Formulation
 from autopar.planner.host import HostBudget
-from autopar.planner.peaks import COPIES, add_memory_rows, row_name, simulated_rows, stage_rows
+from autopar.planner.peaks import COPIES, BlockRows, StageRows, add_memory_rows
 from autopar.planner.pricing import MIB
 from autopar.planner.simulator import Memory, Simulator
 from autopar.space.space import Bucketing
@@ -74,8 +72,7 @@ class BudgetSearch:
         for side, allowed in zip(model.groups, model.constraints.allowed, strict=True):
             self._allowed[side.choice] = allowed
         self._weights, self._maxima = model.objective()
-        self._rows: list[int] = []
-        self._watched: set[int] = set()
+        self._watched: set[str] = set()
         self.is_late = False
         self._cutoff_s = math.inf
         self._simulated: dict[tuple, tuple[Simulator, Memory]] = {}
@@ -84,9 +81,12 @@ class BudgetSearch:
         """The best candidate that fits; failing that, the smallest. It gives up once it cannot beat ``cutoff_s``."""
         strategy, self._cutoff_s = self.model.options.strategy, cutoff_s
         self._progress("Choosing layouts")
-        first = self._draw(strategy.seed) if isinstance(strategy, RandomStrategy) else self._unbounded()
-        self.roomy = first
-        return first if self._fits(first) else self._squeeze(first)
+        if isinstance(strategy, RandomStrategy):
+            self.roomy = self._draw(strategy.seed)
+        else:
+            found = self._roomiest
+            self.roomy = self._judge(found.units, self._bucketing, found.objective, found.bound)
+        return self.roomy if self._fits(self.roomy) else self._squeeze(self.roomy)
 
     @cached_property
     def floor_s(self) -> float:
@@ -97,19 +97,13 @@ class BudgetSearch:
 
     def floor_in_budget_s(self) -> float:
         """The same for plans that may fit, without generating any code."""
-        self.rows()
-        room_mib = self._budget * (1 + ROW_DOUBT) / MIB
-        limits = {row_name(row): room_mib for row in self._watch({})}
+        limits = dict.fromkeys(self._watch({}), self._budget * (1 + ROW_DOUBT) / MIB)
         return self._bound_s(self._solution(self._problem(self._allowed, ON_DEVICE, [], limits), GOOD_GAP))
 
     @cached_property
     def _roomiest(self) -> autopar_solver.Solution:
-        return self._solution(
-            self._problem(self._ample(), self._weights, self._maxima), GAP if self._maxima else GAP / 4
-        )
-
-    def _unbounded(self) -> Candidate:
-        return self._judge(self._roomiest.units, self._bucketing, self._roomiest.objective, self._roomiest.bound)
+        gap = GAP if self._maxima else GAP / 4
+        return self._solution(self._problem(self._ample(), self._weights, self._maxima), gap)
 
     def _bound_s(self, solution: autopar_solver.Solution) -> float:
         if not len(solution.units):
@@ -121,9 +115,9 @@ class BudgetSearch:
         time_us = max(objective - self.model.builder.totals(units)["penalty"], 0)
         return time_us / US / self.model.space.grid.stages + self.model.pricing.bookkeeping_s()
 
-    def rows(self) -> list[int]:
-        self._rows = self._rows or add_memory_rows(self.model)
-        return self._rows
+    @cached_property
+    def rows(self) -> BlockRows | StageRows:
+        return add_memory_rows(self.model)
 
     def _judge(self, units: Sequence[np.ndarray], bucketing: Bucketing, objective: float, bound: float) -> Candidate:
         model, key = self.model, (np.concatenate(units).tobytes(), bucketing)
@@ -142,11 +136,8 @@ class BudgetSearch:
         for kind in self.model.kinds:
             is_needed = kind.is_read_in_backward or self.model.space.grid.microbatches > 1
             thrift = np.array([(not policy.keep and is_needed) + policy.offload for policy in kind.policies])
-            least = {
-                policy.storage: thrift[[p.storage == policy.storage for p in kind.policies]].min()
-                for policy in kind.policies
-            }
-            allowed[kind.side.choice] = thrift == [least[policy.storage] for policy in kind.policies]
+            least = {own: thrift[[each == own for each in kind.storages]].min() for own in set(kind.storages)}
+            allowed[kind.side.choice] = thrift == [least[storage] for storage in kind.storages]
         for family in self.model.families:
             allowed[family.side.choice] = family.side.entries == 0
             allowed[family.tile_side.choice] = family.tile_side.entries == 0
@@ -155,9 +146,7 @@ class BudgetSearch:
     def _squeeze(self, roomy: Candidate) -> Candidate:
         self._progress("Fitting the memory budget")
         if self.model.options.bucket_mb is None:
-            self._bucketing = replace(
-                self._bucketing, bucket_bytes=min(self._bucketing.bucket_bytes, self._budget // 64)
-            )
+            self._bucketing = replace(self._bucketing, bucket_bytes=min(self.model.bucket_bytes, self._budget // 64))
         best = self._fit(roomy, self._bucketing)
         if best is None:
             self._progress("Looking for the smallest plan")
@@ -197,13 +186,12 @@ class BudgetSearch:
 
     def _smallest(self) -> Candidate:
         """It does not depend on the budget, so the figure that an error reports is one that works."""
-        self.rows()
         self._watched.clear()
-        errors = {row_name(row): 0.0 for row in self._watch({})}
+        errors = dict.fromkeys(self._watch({}), 0.0)
         first = [self._all_to(choice, int(np.argmax(allowed))) for choice, allowed in enumerate(self._allowed)]
         totals = self.model.builder.totals(first)
         # Time only breaks ties. Converted copies, which the rows leave out, count in part: few are alive at once.
-        mib_per_us = 1e-3 * totals[row_name(0)] / max(self._time_us(totals), 1.0)
+        mib_per_us = 1e-3 * totals[self.rows.names[0]] / max(self._time_us(totals), 1.0)
         timed = (*self._weights, *(names[0] for names in self._maxima))
         found: list[Candidate] = []
         for share in (0.3, 0.3, 0.03):
@@ -230,20 +218,14 @@ class BudgetSearch:
 
     def _errors(self, candidate: Candidate) -> dict[str, float]:
         """By how many MiB each row falls short of the simulated peak."""
-        peaks = simulated_rows(self.model, self.rows(), candidate.memory)
+        peaks = self.rows.simulated(candidate.memory)
         totals = self.model.builder.totals(candidate.units)
-        return {row_name(row): peaks[row] / MIB - totals[row_name(row)] for row in self._watch(peaks)}
+        return {row: peaks[row] / MIB - totals[row] for row in self._watch(peaks)}
 
-    def _watch(self, peaks: Mapping[int, int]) -> list[int]:
-        """The rows that the solver is given. Of stages that share their choices, those that have been the fullest."""
-        if not self.model.space.grid.is_scheduled:
-            return self.rows()
-        rivals = defaultdict(list)
-        for stage in range(self.model.space.grid.stages):
-            for moment, row in enumerate(stage_rows(stage)):
-                rivals[self.model.band(stage), moment].append(row)
-        self._watched.update(max(rows, key=lambda row: peaks.get(row, 0)) for rows in rivals.values())
-        return sorted(self._watched)
+    def _watch(self, peaks: Mapping[str, int]) -> list[str]:
+        """The rows that the solver is given: of those that the same choices decide, the ones that have been fullest."""
+        self._watched.update(max(rows, key=lambda row: peaks.get(row, 0)) for rows in self.rows.rivals)
+        return [row for row in self.rows.names if row in self._watched]
 
     def _problem(
         self,

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from autopar_solver import Choice, Edge
-
-CONSTANT = 0
-"""A choice with one option, which carries what no decision changes."""
+from autopar_solver import Choice, Edge, Problem, evaluate
 
 
 class Side(NamedTuple):
@@ -18,6 +16,10 @@ class Side(NamedTuple):
 
     choice: int
     entries: np.ndarray
+
+
+CONSTANT = Side(0, np.zeros(1, dtype=int))
+"""A choice with one option, which carries what no decision changes."""
 
 
 class ProblemBuilder:
@@ -44,10 +46,9 @@ class ProblemBuilder:
             return
         if first.choice > second.choice:
             first, second, table = second, first, table.T
-        if first.choice in (CONSTANT, second.choice):
-            self.add(
-                resource, Side(second.choice, np.arange(len(second.entries))), table[first.entries, second.entries]
-            )
+        if first.choice in (CONSTANT.choice, second.choice):
+            own = self._own[second.choice]
+            own[resource] = own.get(resource, 0.0) + table[first.entries, second.entries]
         else:
             self._terms[first.choice, second.choice].append((first.entries, second.entries, resource, table))
             self._edges.pop((first.choice, second.choice), None)
@@ -57,38 +58,26 @@ class ProblemBuilder:
     ) -> list[Choice]:
         amounts = [{name: own[name] for name in own if name in resources} for own in self._own]
         for name, amount in constants.items():
-            amounts[CONSTANT][name] = amounts[CONSTANT].get(name, np.zeros(1)) + amount
+            own = amounts[CONSTANT.choice]
+            own[name] = own.get(name, np.zeros(1)) + amount
         return [Choice(*fields) for fields in zip(allowed, amounts, self.counts, strict=True)]
 
-    def edges(self, resources: Collection[str] | None = None) -> list[Any]:
-        found = []
-        for pair in self._terms:
-            edge = self._built(pair)
-            if amounts := {
-                name: table for name, table in edge.amounts.items() if resources is None or name in resources
-            }:
-                found.append(Edge(edge.first, edge.second, amounts, edge.rows, edge.columns))
-        return found
+    def edges(self, resources: Collection[str]) -> list[Edge]:
+        edges = map(self._edge, self._terms)
+        kept = (replace(e, amounts={name: e.amounts[name] for name in e.amounts if name in resources}) for e in edges)
+        return [edge for edge in kept if edge.amounts]
 
     def totals(self, units: Sequence[np.ndarray]) -> dict[str, float]:
         """Every resource under an assignment."""
-        shares = [taken / count for taken, count in zip(units, self.counts, strict=True)]
-        totals: dict[str, float] = defaultdict(float)
-        for own, share in zip(self._own, shares, strict=True):
-            for name, amounts in own.items():
-                totals[name] += float(amounts @ share)
-        for edge in self.edges():
-            left, right = np.bincount(edge.rows, shares[edge.first]), np.bincount(edge.columns, shares[edge.second])
-            for name, table in edge.amounts.items():
-                totals[name] += float(left @ table @ right)
-        return totals
+        choices = list(map(Choice, units, self._own, self.counts))
+        return defaultdict(float, evaluate(Problem(choices, list(map(self._edge, self._terms)), {}), units)[1])
 
     def changes(self, units: Sequence[np.ndarray], choice: int) -> dict[str, np.ndarray]:
         """By how much each resource would change if all units of one choice went to each of its options."""
         amounts = dict(self._own[choice])
         for pair in self._terms:
             if choice in pair:
-                edge, is_first = self._built(pair), choice == pair[0]
+                edge, is_first = self._edge(pair), choice == pair[0]
                 own, others, other = (
                     (edge.rows, edge.columns, pair[1]) if is_first else (edge.columns, edge.rows, pair[0])
                 )
@@ -97,19 +86,16 @@ class ProblemBuilder:
                     amounts[name] = amounts.get(name, 0) + ((table if is_first else table.T) @ shares)[own]
         return {name: values - values @ units[choice] / self.counts[choice] for name, values in amounts.items()}
 
-    def _built(self, pair: tuple[int, int]) -> Any:
-        if pair not in self._edges:
-            self._edges[pair] = self._edge(*pair)
-        return self._edges[pair]
-
-    def _edge(self, first: int, second: int) -> Edge:
-        terms = self._terms[first, second]
+    def _edge(self, pair: tuple[int, int]) -> Any:
+        if pair in self._edges:
+            return self._edges[pair]
+        terms = self._terms[pair]
         row_options, rows = _distinct([term[0] for term in terms])
         column_options, columns = _distinct([term[1] for term in terms])
         amounts: dict[str, np.ndarray] = {}
         for left, right, name, table in terms:
             amounts[name] = amounts.get(name, 0) + table[left[row_options][:, None], right[column_options]]
-        return Edge(first, second, amounts, rows, columns)
+        return self._edges.setdefault(pair, Edge(*pair, amounts, rows, columns))
 
 
 def _distinct(indexes: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:

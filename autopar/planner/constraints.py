@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import cache
-from itertools import product
+from itertools import compress, product
 from typing import NamedTuple
 
 import numpy as np
@@ -33,9 +33,9 @@ Storage = Mapping[str, tuple[ShardingSpec, bool | Residency]]
 _LEAST_STREAMED_BYTES = 1 << 20
 
 
-class Room(NamedTuple):
-    device_type: str
-    budget: int
+class DeviceBudget(NamedTuple):
+    type: str
+    size_bytes: int
     is_shared: bool
     """Other plans run on the same budget, and would not know what this one leaves on the device."""
 
@@ -75,19 +75,17 @@ class Constraints:
     """The options that are left open to the solver."""
 
     def __init__(
-        self, space: Space, options: Options, pins: Mapping[str, ShardingSpec], storage: Storage, room: Room
+        self, space: Space, options: Options, pins: Mapping[str, ShardingSpec], storage: Storage, device: DeviceBudget
     ) -> None:
         self._space, self._options, self._pins, self._storage = space, options, pins, storage
         self._strategy = manual_strategy(options.strategy, space.grid)
-        self._room, device_type = room, room.device_type
-        can_offload = device_type != "cpu" or bool(options.offload)
-        self._is_trial = device_type == "cpu" and can_offload
+        self._device = device
+        can_offload = device.type != "cpu" or bool(options.offload)
+        self._is_trial = device.type == "cpu" and can_offload
         """Offload gains nothing on a CPU, so whoever asks for it wants to see it run: the host's levels come first."""
         self.is_tiled: dict[int, bool] = {}
         """The blocks that must run as they did before."""
-        self._offloads = (
-            (False,) if not can_offload else (False, True) if options.offload is None else (options.offload,)
-        )
+        self._offloads = (False, True) if can_offload and options.offload is None else (bool(options.offload),)
         self._axes = {axis for axis, ranks in enumerate(space.grid.ranks) if ranks > 1}
         self._released = self._pick_released()
         self.zero_axes = self._zero_axes()
@@ -98,7 +96,7 @@ class Constraints:
         self._apply_pins()
         masters_bytes = sum(stored_bytes(p) for p in space.nodes.gradients if p.is_parameter)
         state_bytes = masters_bytes * (2 + options.optimizer_states) / math.prod(space.grid.mesh)
-        self._is_crowded = device_type != "cpu" and (bool(options.offload) or state_bytes > room.budget / 2)
+        self._is_crowded = device.type != "cpu" and (bool(options.offload) or state_bytes > device.size_bytes / 2)
         """Otherwise little will be offloaded, and more ways to do so would only slow the search."""
         self._policies = cache(self._find_policies)
 
@@ -172,6 +170,7 @@ class Constraints:
             keeps: tuple[bool, ...] = (not is_released,)
         else:
             keeps = (False, True) if is_read_in_backward or space.grid.microbatches > 1 else (meta.ndim < 2,)
+        may_keep_cast = not (is_released or is_narrowed) and self._may_keep_cast(stored, meta.dtype)
         policies, finest = [], max(len(storage.split_axes) for storage in layouts)
         for keep, offload, storage in product(keeps, reversed(offloads), layouts):
             is_copied = not storage.is_replicated or offload or stored != meta.dtype
@@ -180,11 +179,7 @@ class Constraints:
                 residencies = [settled[1]]
             elif offload and is_trained and len(storage.split_axes) == finest:
                 residencies += self._streamed_or_kept(elements(meta, {}) * stored.itemsize)
-            elif (
-                not (offload or is_released or is_narrowed)
-                and storage.is_replicated
-                and self._may_keep_cast(stored, meta.dtype)
-            ):
+            elif may_keep_cast and storage.is_replicated and not offload:
                 residencies.append(Residency(keeps_copy=True))
             for residency, defer in product(residencies, self._defers(storage, offload)):
                 is_at_hand = not is_copied or (residency.keeps_copy and storage.is_replicated)
@@ -196,8 +191,8 @@ class Constraints:
         if not self._is_crowded or size_bytes < _LEAST_STREAMED_BYTES:
             return []
         # The solver does not see the memory of the pieces, which all streamed parameters share. It must be little.
-        may_stream = streaming_bytes(size_bytes, self._options) <= self._room.budget / 16
-        may_keep = not self._room.is_shared
+        may_stream = streaming_bytes(size_bytes, self._options) <= self._device.size_bytes / 16
+        may_keep = not self._device.is_shared
         is_summed = may_keep and self._options.accumulation * self._space.grid.microbatches > 1
         ways = (Residency(*flags) for flags in product((False, may_stream), (False, may_keep), (False, is_summed)))
         return [way for way in ways if way.streams or is_summed]
@@ -205,7 +200,7 @@ class Constraints:
     def _may_keep_cast(self, stored: torch.dtype, used: torch.dtype) -> bool:
         """Stages read the masters, as float8 gathers do. On a CPU the cast is nothing beside the products."""
         is_cast = stored is torch.float32 and used in (torch.bfloat16, torch.float16)
-        return is_cast and not (self._space.grid.is_staged or self._room.is_shared or self._room.device_type == "cpu")
+        return is_cast and not (self._space.grid.is_staged or self._device.is_shared or self._device.type == "cpu")
 
     def suits(self, storage: ShardingSpec, in_use: ShardingSpec) -> bool:
         return self.zero_axes is None or set(storage.split_axes) == self.zero_axes | set(in_use.split_axes)
@@ -216,10 +211,12 @@ class Constraints:
             return self._axes if is_asked else None
         return self._axes & self._strategy.zero_axes if self._strategy.zero or is_asked else set()
 
+    def _open_layouts(self, port: Port) -> list[ShardingSpec]:
+        return list(dict.fromkeys(port.specs if port.group is None else compress(port.specs, self.allowed[port.group])))
+
     def _storages(self, meta: TensorMeta, port: Port) -> list[ShardingSpec]:
         possible = storages(meta.shape, self._space.grid.ranks)
-        allowed = [True] if port.group is None else self.allowed[port.group]
-        in_use = {spec for spec, is_allowed in zip(port.specs, allowed, strict=True) if is_allowed}
+        in_use = self._open_layouts(port)
         return [storage for storage in possible if any(self.suits(storage, spec) for spec in in_use)] or possible
 
     def _defers(self, storage: ShardingSpec, offload: bool) -> tuple[bool, ...]:
@@ -251,13 +248,10 @@ class Constraints:
         for parameter, port in self._space.in_use.items():
             spec = self._pins.get(parameter.name)
             if spec is not None and parameter.reads and not self.restrict(port.group, [s == spec for s in port.specs]):
-                allowed = [True] if port.group is None else self.allowed[port.group]
-                possible = dict.fromkeys(
-                    f"'{s}'" for s, is_allowed in zip(port.specs, allowed, strict=True) if is_allowed
-                )
+                possible = ", ".join(f"'{each}'" for each in self._open_layouts(port)[:12])
                 raise PinError(
                     f"The pin '{spec}' cannot hold for {parameter.name}: beside the other pins, the operator that "
-                    f"reads it can only use {', '.join(list(possible)[:12])}. Pin one of these, or remove the pin."
+                    f"reads it can only use {possible}. Pin one of these, or remove the pin."
                 )
 
 

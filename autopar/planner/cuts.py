@@ -89,7 +89,7 @@ def balanced_cuts(pricing: Pricing, options: Options, order: str, chunks: int, b
 
     def played(ends: Sequence[int]) -> float:
         spans_s, weight = [work_s[span] for span in pairwise(ends)], {"backward": 1 if order == "zero-bubble" else 2}
-        times = play(actions, lambda action: spans_s[action.chunk] * weight.get(action.kind, 1), lambda *_: 0)
+        times = play(actions, lambda action: spans_s[action.chunk] * weight.get(action.kind, 1))
         end_s = max(end for _, end in times.values())
         return end_s * (1 + max(excess[span] for excess, span in zip(excesses, pairwise(ends), strict=True)))
 

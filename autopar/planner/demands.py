@@ -20,7 +20,7 @@ from autopar.space.recompute import LEVELS, elements, saving
 from autopar.space.structure import structure
 
 
-class Kernel(NamedTuple):
+class KernelDemands(NamedTuple):
     """One call on the whole batch."""
 
     kind: str
@@ -49,9 +49,9 @@ class BlockDemands:
     """Of one block and the whole batch. Lists have an entry for each level of recomputation."""
 
     is_repeated: bool
-    forward: Counter[Kernel]
-    backward: Counter[Kernel]
-    recomputed: list[Counter[Kernel]]
+    forward: Counter[KernelDemands]
+    backward: Counter[KernelDemands]
+    recomputed: list[Counter[KernelDemands]]
     saved_bytes: list[int]
     dense: Weights
     routed: Weights
@@ -144,15 +144,15 @@ class _Reader:
         """Masks and positions are saved once for all blocks."""
         return value.op is not None and (block.depth is None or value.op.block >= number - 1)
 
-    def _kernels(self, ops: list[Op]) -> Counter[Kernel]:
+    def _kernels(self, ops: list[Op]) -> Counter[KernelDemands]:
         return Counter(self._kernel(op) for op in ops if not op.operator.is_view)
 
-    def _kernel(self, op: Op) -> Kernel:
+    def _kernel(self, op: Op) -> KernelDemands:
         results, rule = list(op.values()), op.operator.rule
         values = [*results, *(op.operands if rule.reads != "result" else results)]
         of_weights = [value for value in values if value.weights or value in self._gradients]
         weight_bytes = sum(map(self._bytes, of_weights))
-        return Kernel(
+        return KernelDemands(
             kind=kernel_kind(op.operator),
             dtype=next((v.meta.dtype for v in op.operands if v.meta.dtype.is_floating_point), torch.float32),
             flops=float(evaluate(rule.flops, self._hints)),

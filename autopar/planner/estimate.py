@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ from autopar.job.hardware.cluster import Cluster
 from autopar.job.hardware.parts import Axis
 from autopar.ops.rules.experts import CAPACITY, IMBALANCE
 from autopar.plan.options import Options
-from autopar.planner.demands import BlockDemands, Demands, Kernel, Weights
+from autopar.planner.demands import BlockDemands, Demands, KernelDemands, Weights
 from autopar.planner.state import state_bytes
 from autopar.space.costs import HOST_WAIT_S
 from autopar.space.grid import Grid
@@ -59,13 +60,10 @@ class _ReplicaAxes(NamedTuple):
 @functools.cache
 def _replica_axes(dp: int, tp: int, cp: int, ep: int) -> _ReplicaAxes:
     grid = Grid.of_degrees(Degrees(dp=dp, tp=tp, cp=cp, ep=ep))
-    axes = [
-        (parallelism, (grid.shape[n], math.prod(grid.shape[n + 1 :])))
-        for n, parallelism in enumerate(grid.parallelisms)
-    ]
-    dense = tuple(axis for parallelism, axis in axes if parallelism.degree != "tp")
-    routed = tuple(axis for parallelism, axis in axes if parallelism.degree != "tp" and not parallelism.has_experts)
-    return _ReplicaAxes(dp * tp * cp, dense, routed)
+    shared = [n for n, parallelism in enumerate(grid.parallelisms) if parallelism.degree != "tp"]
+    axes = {n: (grid.shape[n], math.prod(grid.shape[n + 1 :])) for n in shared}
+    routed = tuple(axis for n, axis in axes.items() if not grid.parallelisms[n].has_experts)
+    return _ReplicaAxes(dp * tp * cp, tuple(axes.values()), routed)
 
 
 class Estimator:
@@ -177,19 +175,15 @@ class Estimator:
     def _sum_passes(self, stages: int, stage: int, rows: float, tp: int, cp: int, ep: int) -> tuple[_Pass, float]:
         """Also the bytes that the largest block works on."""
         passes = [(self._pass(block, rows, tp, cp, ep), count) for block, count in self._stages(stages)[stage].items()]
-        total = _Pass._make(sum(one[field] * count for one, count in passes) for field in range(len(_Pass._fields)))
         routed = max(block.routed_bytes for block in self._stages(stages)[stage]) * rows / tp / cp
-        return total, max(one.saved_bytes[0] for one, _ in passes) + ROUTED_COPIES * routed
+        return _Pass._make(_total(passes)), max(one.saved_bytes[0] for one, _ in passes) + ROUTED_COPIES * routed
 
     def _sum_states(
         self, stages: int, stage: int, replicas: _ReplicaAxes, is_split: bool
     ) -> tuple[_StateTotals, _StateTotals]:
         """Also the largest block's."""
         states = [(self._state(block, replicas, is_split), n) for block, n in self._stages(stages)[stage].items()]
-        total = _StateTotals(
-            *(sum(one[field] * count for one, count in states) for field in range(len(_StateTotals._fields)))
-        )
-        return total, max((one for one, _ in states), key=lambda one: one.used)
+        return _StateTotals._make(_total(states)), max((one for one, _ in states), key=lambda one: one.used)
 
     def _find_pass(self, block: BlockDemands, rows: float, tp: int, cp: int, ep: int) -> _Pass:
         tokens = rows / cp
@@ -211,12 +205,8 @@ class Estimator:
         recompute_s[-1] += blocking_s / 2
         saved = np.array(block.saved_bytes if block.is_repeated else [block.saved_bytes[1]] * 3)
         saved = (saved + memo_bytes * np.array([1, 1, 0])) * tokens / tp
-        return _Pass(
-            forward_s + blocking_s + keys_s,
-            backward_s + blocking_s + 2 * keys_s,
-            recompute_s * block.is_repeated,
-            saved,
-        )
+        forward_s, backward_s = forward_s + blocking_s + keys_s, backward_s + blocking_s + 2 * keys_s
+        return _Pass(forward_s, backward_s, recompute_s * block.is_repeated, saved)
 
     def _sum_kernels(self, block: BlockDemands, tokens: float, tp: int, ep: int | None) -> np.ndarray:
         """Forward, backward and each level of recomputation: of the experts, or without ``ep`` of all else."""
@@ -228,7 +218,7 @@ class Estimator:
             dtype=float,
         )
 
-    def _kernel_s(self, kernel: Kernel, tokens: float, tp: int, ep: int) -> float:
+    def _kernel_s(self, kernel: KernelDemands, tokens: float, tp: int, ep: int) -> float:
         share = tokens / tp
         weights = max(ep, tp) if kernel.is_routed else tp
         # Of a product's two activations, tensor parallelism splits one.
@@ -248,8 +238,9 @@ class Estimator:
     def _weights(self, weights: Weights, ranks: int, axes: tuple[tuple[int, int], ...], is_split: bool) -> _StateTotals:
         copies = math.prod(size for size, _ in axes)
         used, stored, trained = (size * copies / ranks for size in weights)
+        whole = _StateTotals(0, 0, used * (used != stored), trained, stored, trained)
         if copies == 1 or not used:
-            return _StateTotals(0, 0, used * (used != stored), trained, stored, trained)
+            return whole
         wire = self._options.reduce_dtype
         sent = trained * wire.itemsize / 4 if wire else trained
         gather_s, reduce_s, share = 0.0, 0.0, 1.0
@@ -259,11 +250,16 @@ class Estimator:
             reduce_s += (axis.reduce_scatter if is_split else axis.all_reduce).time(sent * share) if sent else 0
             share /= size
         if not is_split:
-            return _StateTotals(0, reduce_s, used * (used != stored), trained, stored, trained)
+            return whole._replace(reduce_s=reduce_s)
         return _StateTotals(gather_s, reduce_s, used, trained, stored / copies, trained / copies)
 
     def _find_axis(self, ranks: int, inner: int) -> Axis:
         return self._cluster.network.axis((ranks, inner), 0)
+
+
+def _total(counted: Sequence[tuple[Any, int]]) -> Iterator[Any]:
+    """Of each field of some records, where each comes so many times."""
+    return map(sum, zip(*([field * count for field in record] for record, count in counted), strict=True))
 
 
 def _in_flight(d: Degrees, stage: int) -> float:

@@ -15,6 +15,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,7 @@ from autopar.ir.layout.spec import ShardingSpec
 from autopar.plan.options import Options
 from autopar.planner.builder import CONSTANT, ProblemBuilder, Side
 from autopar.planner.constraints import Constraints, first_use
-from autopar.planner.pricing import MIB, Pricing
+from autopar.planner.pricing import MIB, Pricing, TransferTime
 from autopar.planner.state import UpdateTimes, state_bytes, update_times
 from autopar.space.chunks import Chunks
 from autopar.space.groups import Port
@@ -55,14 +56,9 @@ ON_DEVICE = dict.fromkeys(("blocking", "optimizer", "penalty", "compute forward"
 PENALTY_US = 1e7
 """For breaking what a strategy or pin asks of two choices together. It is no part of the predicted time."""
 
-Ends = Callable[
-    [ShardingSpec, ShardingSpec], tuple[ShardingSpec, ShardingSpec, tuple[torch.dtype, torch.dtype, torch.dtype]]
-]
-"""From a master's layout and the other end's: a transfer's layouts before and after, and its dtypes."""
-
 
 @dataclass
-class ParameterClass:
+class ParameterKind:
     """Parameters that the model cannot tell apart. The solver picks how many of them get each policy."""
 
     parameters: list[Value]
@@ -73,9 +69,13 @@ class ParameterClass:
     is_read_in_backward: bool
     stages: tuple[int, ...]
 
-    def flags(self) -> np.ndarray:
-        """Whether each policy keeps, defers and offloads."""
-        return np.array([(policy.keep, policy.defer, policy.offload) for policy in self.policies]).T
+    def flags(self, name: str) -> np.ndarray:
+        """A field of each policy, such as ``"keep"`` or ``"residency.keeps_copy"``."""
+        return np.array(list(map(attrgetter(name), self.policies)))
+
+    @property
+    def storages(self) -> list[ShardingSpec]:
+        return [policy.storage for policy in self.policies]
 
     def crosses_link(self, role: str) -> np.ndarray:
         return np.array([policy.crosses_link(role) for policy in self.policies])
@@ -144,7 +144,10 @@ class Formulation:
         self._add_operators()
         self._add_conversions()
         for kind in self.kinds:
-            self._add_parameter(kind)
+            self._add_gathers(kind)
+            if kind.gradient:
+                self._add_reductions(kind, kind.gradient)
+                self._add_update(kind)
         for family in self.families:
             self._add_recompute(family)
             self._add_offload(family)
@@ -155,7 +158,7 @@ class Formulation:
         if port not in self._sides:
             numbers: dict[ShardingSpec, int] = {}
             index = np.array([numbers.setdefault(spec, len(numbers)) for spec in port.specs])
-            choice = CONSTANT if port.group is None else self.groups[port.group].choice
+            choice = (CONSTANT if port.group is None else self.groups[port.group]).choice
             self._sides[port] = Side(choice, index), list(numbers)
         return self._sides[port]
 
@@ -187,6 +190,10 @@ class Formulation:
             picks, policies, [level.recompute for level in levels], bucketing, self.chunks, offloaded, tiled
         )
 
+    def stored_mib(self, kind: ParameterKind) -> np.ndarray:
+        """A rank's part of one master, under each policy."""
+        return self.pricing.sizes_mib(kind.stored, kind.storages)
+
     def movable_bytes(self, family: Family) -> Iterator[tuple[Side, np.ndarray]]:
         """Each tensor that a block may send to the host, by the block's level and the tensor's layout."""
         for row, level in enumerate(family.levels):
@@ -201,19 +208,18 @@ class Formulation:
         members = defaultdict(list)
         for number, block in enumerate(self.space.blocks):
             stage = self.chunks.staging.stage_of(number)
-            members[block.family, self.constraints.levels(block), self.constraints.tilings(number), stage].append(
-                number
-            )
+            levels, tilings = self.constraints.levels(block), self.constraints.tilings(number)
+            members[block.family, levels, tilings, stage].append(number)
         families, choices = [], dict[Any, tuple[Side, Side]]()
         for (family, levels, tilings, stage), blocks in members.items():
             key = (family, levels, tilings, self.band(stage), len(blocks))
             if key not in choices:
-                tile_side = self.builder.new_choice(2) if tilings[1:] else Side(CONSTANT, np.zeros(1, dtype=int))
+                tile_side = self.builder.new_choice(2) if tilings[1:] else CONSTANT
                 choices[key] = self.builder.new_choice(len(levels), len(blocks)), tile_side
             families.append(Family(blocks, levels, choices[key][0], stage, tilings, choices[key][1]))
         return families
 
-    def _find_kinds(self) -> list[ParameterClass]:
+    def _find_kinds(self) -> list[ParameterKind]:
         space, members = self.space, defaultdict[Any, list[Value]](list)
         backward_reads = (read.base for op in space.nodes.ops if op.backward for read in op.reads)
         needed = {parameter for value in backward_reads for parameter in value.weights}
@@ -229,7 +235,7 @@ class Formulation:
             key = (policies, *facts, *map(self.band, stages), *rest, len(parameters))
             if key not in choices:
                 choices[key] = self.builder.new_choice(len(policies), len(parameters))
-            kinds.append(ParameterClass(parameters, policies, choices[key], *[*facts, stages]))
+            kinds.append(ParameterKind(parameters, policies, choices[key], *[*facts, stages]))
         return kinds
 
     def band(self, stage: int) -> int:
@@ -250,110 +256,103 @@ class Formulation:
 
     def _add_operators(self) -> None:
         for member in self.space.groups.members:
-            compute_us, blocking_us = self._option_times(member.op) * member.count * self._scale
             if member.op in self.space.loop.once:
                 continue  # It has one option.
+            compute_us, blocking_us = self._option_times(member.op) * member.count * self._scale
             self.builder.add(f"compute {PHASES[member.op.backward]}", self.groups[member.group], compute_us)
             self.builder.add("blocking", self.groups[member.group], blocking_us)
 
-    def _conversions(self, meta: TensorMeta, source: Port, target: Port) -> tuple[Side, Side, np.ndarray]:
-        (first, sources), (second, targets) = self.side(source), self.side(target)
-        converter = self.space.converter(meta)
-        return first, second, np.array([converter.costs(spec, targets) for spec in sources])
-
     def _add_conversions(self) -> None:
         for conversion, count in self.space.conversions.items():
-            first, second, times_s = self._conversions(conversion.meta, conversion.source, conversion.target)
+            (first, sources), (second, targets) = self.side(conversion.source), self.side(conversion.target)
+            converter = self.space.converter(conversion.meta)
+            times_s = np.array([converter.costs(spec, targets) for spec in sources])
             self.builder.add_pair("blocking", first, second, times_s * count * self._scale)
-            if (
-                conversion.is_weight
-                and self.constraints.fixes_weights
-                and CONSTANT not in (first.choice, second.choice)
-            ):
-                changes = [
-                    [a.dims != b.dims for b in self.side(conversion.target)[1]] for a in self.side(conversion.source)[1]
-                ]
-                self.builder.add_pair("penalty", first, second, np.array(changes) * PENALTY_US)
+            is_chosen = CONSTANT.choice not in (first.choice, second.choice)
+            if is_chosen and conversion.is_weight and self.constraints.fixes_weights:
+                changes = np.array([[source.dims != target.dims for target in targets] for source in sources])
+                self.builder.add_pair("penalty", first, second, changes * PENALTY_US)
 
-    def _add_parameter(self, kind: ParameterClass) -> None:
-        builder, count = self.builder, len(kind.parameters)
+    def _add_gathers(self, kind: ParameterKind) -> None:
         is_read, is_first, is_last = self._exposure(kind.parameters[0])
-        keep, defer, _ = kind.flags()
-        microbatches = self.space.grid.microbatches
-        stored_mib = self.pricing.sizes_mib(kind.stored, [policy.storage for policy in kind.policies])
+        keep, stored_mib = kind.flags("keep"), self.stored_mib(kind)
         used, stored = kind.gathered.dtype, kind.stored.dtype
         side, specs = self.side(kind.in_use)
         if is_read:
             times_s = self._transfer_times(kind, specs, lambda master, spec: (master, spec, (stored, used, used)))
             cast_s = stored_mib * MIB * (1 + used.itemsize / stored.itemsize) / self.cluster.memory_bandwidth
-            times_s[1] -= (cast_s * [p.residency.keeps_copy and used != stored for p in kind.policies])[:, None]
-            shares = (np.where(keep, 1 / microbatches, 1), ~keep & kind.is_read_in_backward)
+            times_s[1] -= (cast_s * kind.flags("residency.keeps_copy") * (used != stored))[:, None]
+            shares = (np.where(keep, 1 / self.space.grid.microbatches, 1), ~keep & kind.is_read_in_backward)
             for phase, share, is_exposed in zip(PHASES, shares, (is_first, is_last), strict=True):
                 self._add_traffic(phase, kind, side, times_s, is_exposed, share)
                 self._add_link(f"hidden {phase}", kind, stored_mib * kind.crosses_link("gather") * share, is_exposed)
-        unsuited = [[not self.constraints.suits(p.storage, spec) for spec in specs] for p in kind.policies]
-        if not np.all(unsuited, axis=0).any():
-            builder.add_pair("penalty", kind.side, side, np.array(unsuited) * PENALTY_US)
+        unsuited = np.array(
+            [[not self.constraints.suits(storage, spec) for spec in specs] for storage in kind.storages]
+        )
+        if not unsuited.all(axis=0).any():
+            self.builder.add_pair("penalty", kind.side, side, unsuited * PENALTY_US)
         # Among equally fast policies, the one that stores less wins.
-        builder.add("penalty", kind.side, stored_mib * count * 0.01)
-        if kind.gradient is None:
-            return
-        side, specs = self.side(kind.gradient)
-        wire = self.target.wire_dtype(kind.parameters[0])
-        gradient = self.space.nodes.gradients[kind.parameters[0]].base
+        self.builder.add("penalty", kind.side, stored_mib * len(kind.parameters) * 0.01)
+
+    def _add_reductions(self, kind: ParameterKind, port: Port) -> None:
+        parameter, count, microbatches = kind.parameters[0], len(kind.parameters), self.space.grid.microbatches
+        (side, specs), (_, is_first, _) = self.side(port), self._exposure(parameter)
+        defer, crosses, stored_mib = kind.flags("defer"), kind.crosses_link("reduce"), self.stored_mib(kind)
+        gradient = self.space.nodes.gradients[parameter].base
+        wire, stored = self.target.wire_dtype(parameter), kind.stored.dtype
         made = wire if is_widened(gradient, wire, self.target.device) else kind.meta.dtype
         times_s = self._transfer_times(
             kind, specs, lambda master, spec: (spec, master, (made, wire if spec.partial else stored, stored))
         )
         reducing = np.where(defer, self._deferred_share, 1)
         self._add_traffic("backward", kind, side, times_s, is_first, reducing)
-        crosses = kind.crosses_link("reduce")
         self._add_link("gradient stores", kind, stored_mib * crosses * reducing, is_first)
-        self._add_update(kind, stored_mib)
         # Each gradient but the first is added to the others: before a reduction that is put off, after any other.
         # A product that makes a gradient which stays as it is only reads their sum as well.
         is_added = maker_of(gradient) is torch.ops.aten.mm.default and made == wire == stored
-        is_added &= products_add(self.options, microbatches)
-        stays = np.array(
-            [[policy.storage == spec and not policy.offload for spec in specs] for policy in kind.policies]
-        )
-        passes = 1 if is_added else 2 + made.itemsize / stored.itemsize
+        passes = 1 if is_added and products_add(self.options, microbatches) else 2 + made.itemsize / stored.itemsize
+        stays = np.array([[p.storage == spec and not p.offload for spec in specs] for p in kind.policies])
         unreduced_s = passes * self.pricing.sizes_mib(kind.stored, specs) * MIB / self.cluster.memory_bandwidth
         reduced_s = (3 * stored_mib * ~crosses * MIB / self.cluster.memory_bandwidth)[:, None]
         on_host_s = 3 * stored_mib * (crosses & ~defer) * MIB / self.cluster.host_update_bandwidth
         self._add_beside("host sums", kind, count * on_host_s * (self._scale - US), is_exposed=False)
         adding_s = count * np.where(defer[:, None] | stays & (microbatches > 1), unreduced_s, reduced_s)
-        builder.add_pair("compute backward", kind.side, side, adding_s * (self._scale - US))
+        self.builder.add_pair("compute backward", kind.side, side, adding_s * (self._scale - US))
 
-    def _transfer_times(self, kind: ParameterClass, specs: list[ShardingSpec], ends: Ends) -> np.ndarray:
-        """(traffic, copies) in seconds, for each policy and each of ``specs``."""
-        rows = {
-            storage: [self.pricing.transfer(kind.meta, *ends(storage, spec), self.bucket_bytes) for spec in specs]
-            for storage in {policy.storage for policy in kind.policies}
-        }
-        return np.array([rows[policy.storage] for policy in kind.policies]).transpose(2, 0, 1)
+    def _transfer_times(self, kind: ParameterKind, specs: list[ShardingSpec], ends: Callable[..., Any]) -> np.ndarray:
+        """(traffic, copies) in seconds, for each policy and each of ``specs``.
 
-    def _add_link(self, name: str, kind: ParameterClass, sizes_mib: np.ndarray, is_exposed: bool) -> None:
+        From a master's layout and one of those, ``ends`` gives the layouts before and after, and the dtypes.
+        """
+
+        def times(storage: ShardingSpec, spec: ShardingSpec) -> TransferTime:
+            before, after, dtypes = ends(storage, spec)
+            return self.pricing.transfer(kind.meta, before, after, dtypes, self.bucket_bytes)
+
+        rows = {storage: [times(storage, spec) for spec in specs] for storage in set(kind.storages)}
+        return np.array([rows[storage] for storage in kind.storages]).transpose(2, 0, 1)
+
+    def _add_link(self, name: str, kind: ParameterKind, sizes_mib: np.ndarray, is_exposed: bool) -> None:
         times_us = sizes_mib * MIB / self.cluster.host_bandwidth * len(kind.parameters) * self._scale
         self._add_beside(name, kind, times_us, is_exposed)
 
-    def _add_beside(self, name: str, kind: ParameterClass, times_us: np.ndarray, is_exposed: bool) -> None:
+    def _add_beside(self, name: str, kind: ParameterKind, times_us: np.ndarray, is_exposed: bool) -> None:
         waiting = 1 if is_exposed or not self.cluster.overlap else _UNEVEN
         self.builder.add("blocking", kind.side, times_us * waiting)
         self.builder.add(name, kind.side, times_us * (1 - waiting))
 
-    def _add_update(self, kind: ParameterClass, stored_mib: np.ndarray) -> None:
-        states = (state_bytes(mib * MIB, kind.stored.dtype, True, self.options) for mib in stored_mib)
+    def _add_update(self, kind: ParameterKind) -> None:
+        states = (state_bytes(mib * MIB, kind.stored.dtype, True, self.options) for mib in self.stored_mib(kind))
         each = [update_times(state, policy, self.cluster) for state, policy in zip(states, kind.policies, strict=True)]
         times_us: Any = UpdateTimes(*np.array(each).T * len(kind.parameters) * US)
         self.builder.add("optimizer", kind.side, times_us.device + times_us.cores * (not self.cluster.overlap))
         beside = "forward" if self.space.grid.microbatches * self.options.accumulation == 1 else "update"
-        if self.cluster.overlap and kind.flags()[2].any():
+        if self.cluster.overlap and kind.flags("offload").any():
             for queue in _QUEUES:
                 self.builder.add(f"{beside}'s {queue}", kind.side, getattr(times_us, queue))
 
     def _add_traffic(
-        self, phase: str, kind: ParameterClass, side: Side, times_s: np.ndarray, is_exposed: bool, shares: np.ndarray
+        self, phase: str, kind: ParameterKind, side: Side, times_s: np.ndarray, is_exposed: bool, shares: np.ndarray
     ) -> None:
         """``shares`` says for each policy in which share of the micro-batches the transfer happens."""
         traffic_s, copies_s = times_s * shares[:, None] * len(kind.parameters)

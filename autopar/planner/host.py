@@ -11,7 +11,7 @@ import numpy as np
 from autopar.base.errors import InfeasibleError
 from autopar.base.units import format_bytes
 from autopar.job.comm.activations import page_sizes
-from autopar.planner.builder import CONSTANT, Side
+from autopar.planner.builder import CONSTANT
 from autopar.planner.formulation import Formulation
 from autopar.planner.peaks import microbatches_held
 from autopar.planner.pricing import MIB
@@ -36,14 +36,14 @@ class HostBudget:
         model, terms = self._model, defaultdict(list)
         sums = model.space.grid.gradient_sums(model.options.accumulation)
         for kind in model.kinds:
-            offload = kind.flags()[2]
+            offload = kind.flags("offload")
             if offload.any():
                 self._is_open |= not offload.all()
-                stored_mib = model.pricing.sizes_mib(kind.stored, [policy.storage for policy in kind.policies])
-                state = state_bytes(stored_mib * offload, kind.stored.dtype, kind.gradient is not None, model.options)
+                stored_mib = model.stored_mib(kind) * offload
+                state = state_bytes(stored_mib, kind.stored.dtype, kind.gradient is not None, model.options)
                 for stage in kind.stages:
                     sizes_mib = len(kind.parameters) * state.offloaded(sums)
-                    terms[f"host {stage}"].append((kind.side, Side(CONSTANT, np.zeros(1, int)), sizes_mib[:, None]))
+                    terms[f"host {stage}"].append((kind.side, CONSTANT, sizes_mib[:, None]))
         held = microbatches_held(model)
         for family in model.families:
             count = len(family.blocks) * held[family.stage]

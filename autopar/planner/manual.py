@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from autopar.ir.strategies import Degrees
-from autopar.ops.rules.options import Split
+from autopar.ops.rules.options import Split, Use
 from autopar.space.factors import DATA, Role
 from autopar.space.grid import Grid, Parallelism
 from autopar.space.groups import Member
@@ -32,21 +32,18 @@ class ManualStrategy:
 
     def preferences(self, leader: Member, axes: Sequence[int]) -> Iterator[list[bool]]:
         """Sets of an operator's options, the most important first. One that cannot be met is passed over."""
-        special = {
-            axis
-            for axis, parallelism in enumerate(self.parallelisms)
-            if parallelism.has_experts or parallelism.degree == "cp"
-        }
-        partners = (
-            [leader.option_set.role(getattr(use, "partner", None)) for use in each.uses] for each in leader.options
-        )
-        pairs = [{axis for axis, role in enumerate(roles) if role not in (None, *DATA)} for roles in partners]
-        yield [paired <= special for paired in pairs]
+
+        def partner(use: Use) -> Role | None:
+            return leader.option_set.role(use.partner) if isinstance(use, Split) else None
+
+        # Algorithms that pair two letters are for the axes of experts and of positions.
+        plain = [axis for axis, each in enumerate(self.parallelisms) if not each.has_experts and each.degree != "cp"]
+        yield [all(partner(option.uses[axis]) in (None, *DATA) for axis in plain) for option in leader.options]
         for axis in axes:
             uses = [option.uses[axis] for option in leader.options]
             roles = [leader.option_set.role(use) for use in uses]
             if self.parallelisms[axis].has_experts:
-                yield [isinstance(use, Split) and leader.option_set.role(use.partner) is Role.EXPERTS for use in uses]
+                yield [partner(use) is Role.EXPERTS for use in uses]
                 yield [role is Role.EXPERTS for role in roles]
             for wanted, is_wanted in self._roles(leader, self.parallelisms[axis]):
                 yield [(role in wanted) == is_wanted for role in roles]
@@ -75,7 +72,5 @@ def manual_strategy(strategy: object, grid: Grid) -> ManualStrategy | None:
     if not isinstance(strategy, str) or strategy not in ZERO:
         return None
     parallelisms = tuple(Parallelism("tp" if axis == last and strategy.startswith("tp") else "dp") for axis in axes)
-    zero_axes = frozenset(
-        [last] if strategy == "hsdp" else (axis for axis in axes if parallelisms[axis].degree == "dp")
-    )
-    return ManualStrategy(parallelisms, ZERO[strategy], zero_axes, None)
+    data_axes = frozenset(axis for axis in axes if parallelisms[axis].degree == "dp")
+    return ManualStrategy(parallelisms, ZERO[strategy], frozenset([last]) if strategy == "hsdp" else data_axes, None)

@@ -8,16 +8,15 @@ only estimate the last two; the search corrects each row by what the simulator f
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import pairwise
+from collections.abc import Iterator, Mapping
+from itertools import groupby, pairwise
 from typing import Any
 
 import numpy as np
 
-from autopar.ir.layout.sizes import evaluate, product
 from autopar.ir.schedules import in_flight, schedule
 from autopar.planner.builder import Side
-from autopar.planner.formulation import Family, Formulation, ParameterClass
+from autopar.planner.formulation import Family, Formulation, ParameterKind
 from autopar.planner.pricing import MIB
 from autopar.planner.simulator.memory import Memory
 from autopar.planner.state import state_bytes
@@ -29,51 +28,77 @@ from autopar.space.tiles import TILES, stays_in_tiles
 MAX_ROWS = 8
 COPIES = "copies"
 """The resource that sums what conversions add to the tensors that they start from."""
-OPTIMIZER = -1
-"""Stands for a block's number at the optimizer step."""
 Temporaries = dict[int, tuple[int, list[Value]]]
 
 
-def row_name(block: int) -> str:
-    return f"memory {block}"
+class BlockRows:
+    """Of a call that runs once through its blocks: a row for the backward of some, and one for the optimizer step."""
+
+    def __init__(self, model: Formulation, temporaries: Temporaries) -> None:
+        ends = {block for family in model.families for block in (family.blocks[0], family.blocks[-1])}
+        largest = sorted(ends, key=lambda block: -temporaries[block][0])[: MAX_ROWS - 3]
+        self._rows = {block: f"block {block}" for block in sorted({0, len(model.space.blocks) - 1, *largest})}
+        self.names = [*self._rows.values(), "update"]
+        self.rivals = [[row] for row in self.names]
+        """Sets of rows that the same choices decide."""
+        for block, row in self._rows.items():
+            _add_running(model, block, temporaries, row)
+        for family in model.families:
+            _add_saved(model, family, {row: sum(n < block for n in family.blocks) for block, row in self._rows.items()})
+        for kind in model.kinds:
+            sizes, count, homes = _ParameterSizes(model, kind), len(kind.parameters), _homes(kind)
+            for block, row in self._rows.items():
+                own = (homes == block).sum()
+                moving = own + kind.is_read_in_backward * (homes == block - 1).sum()
+                kept = (homes <= block).sum() if kind.is_read_in_backward else moving
+                sizes.add_state(row, count if model.options.accumulation > 1 else (homes > block).sum())
+                sizes.add_passing(row, kept, moving, own, deferred=count - own)
+            sizes.add_state("update", count)
+
+    def simulated(self, memory: Memory) -> dict[str, int]:
+        """The most bytes that each row stands for. Blocks between two rows count for the fuller."""
+        levels = Counter[int]()
+        for (_, block), level in memory.by_block.items():
+            levels[block] = max(levels[block], level)
+        peaks = {row: levels[block] for block, row in self._rows.items()}
+        for low, high in pairwise(self._rows):
+            fuller = self._rows[max((low, high), key=levels.__getitem__)]
+            peaks[fuller] = max(peaks[fuller], *(levels[block] for block in range(low + 1, high)), 0)
+        return peaks | {"update": memory.update_bytes}
 
 
-def add_memory_rows(model: Formulation) -> list[int]:
-    """Add a row for each of the blocks returned."""
-    temporaries = _temporaries(model.space)
-    _add_copies(model)
-    if model.space.grid.is_scheduled:
-        return _add_stage_rows(model, temporaries)
-    ends = {block for family in model.families for block in (family.blocks[0], family.blocks[-1])}
-    largest = sorted(ends, key=lambda block: -temporaries[block][0])[: MAX_ROWS - 3]
-    blocks = sorted({0, len(model.space.blocks) - 1, *largest})
-    for block in blocks:
-        _add_running(model, block, temporaries, row_name(block))
-    for family in model.families:
-        _add_saved(model, family, {row: sum(member < row for member in family.blocks) for row in blocks})
-    for kind in model.kinds:
-        _add_parameter(model, kind, [*blocks, OPTIMIZER])
-    return [*blocks, OPTIMIZER]
+class StageRows:
+    """Of a schedule: a stage has a row for its fullest moment in the loop, and one for the optimizer step."""
 
+    def __init__(self, model: Formulation, temporaries: Temporaries) -> None:
+        grid = model.space.grid
+        rows = [(f"loop {stage}", f"update {stage}") for stage in range(grid.stages)]
+        self.names = [row for own in rows for row in own]
+        bands = ([rows[stage] for stage in band] for _, band in groupby(range(grid.stages), model.band))
+        self.rivals = [list(moment) for band in bands for moment in zip(*band, strict=True)]
+        for stage, held in enumerate(microbatches_held(model)):
+            families, (loop, _) = [family for family in model.families if family.stage == stage], rows[stage]
+            if families:
+                block = max((family.blocks[-1] for family in families), key=lambda block: temporaries[block][0])
+                _add_running(model, block, temporaries, loop)
+            for family in families:
+                _add_saved(model, family, {loop: held * len(family.blocks) - (block in family.blocks)})
+        for kind in model.kinds:
+            sizes, count, blocks = _ParameterSizes(model, kind), len(kind.parameters), len(set(_homes(kind)))
+            own = count / blocks
+            for loop, update in (rows[stage] for stage in kind.stages):
+                sizes.add_state(update, count)
+                sizes.add_state(loop, count * min(model.options.accumulation, 2))
+                sizes.add_passing(loop, count, own * min(blocks, 2), own, deferred=count * (grid.microbatches > 1))
 
-def simulated_rows(model: Formulation, rows: Sequence[int], memory: Memory) -> dict[int, int]:
-    """The most bytes that each row stands for. Blocks between two rows count for the fuller."""
-    if model.space.grid.is_scheduled:
+    def simulated(self, memory: Memory) -> dict[str, int]:
         levels = (level for own in memory.stages for level in (max(own.by_block.values(), default=0), own.update_bytes))
-        return dict(zip(rows, levels, strict=True))
-    simulated = Counter({OPTIMIZER: memory.update_bytes})
-    for (_, block), level in memory.by_block.items():
-        simulated[block] = max(simulated[block], level)
-    peaks = {row: simulated[row] for row in rows}
-    for low, high in pairwise(rows[:-1]):
-        fuller = max((low, high), key=simulated.__getitem__)
-        peaks[fuller] = max(peaks[fuller], *(simulated[block] for block in range(low + 1, high)), 0)
-    return peaks
+        return dict(zip(self.names, levels, strict=True))
 
 
-def stage_rows(stage: int) -> tuple[int, int]:
-    """Under a schedule, a stage has a row for its fullest moment in the loop, and one for the optimizer step."""
-    return 2 * stage, 2 * stage + 1
+def add_memory_rows(model: Formulation) -> BlockRows | StageRows:
+    _add_copies(model)
+    return (StageRows if model.space.grid.is_scheduled else BlockRows)(model, _temporaries(model.space))
 
 
 def microbatches_held(model: Formulation) -> list[float]:
@@ -81,19 +106,6 @@ def microbatches_held(model: Formulation) -> list[float]:
     staging, chunks = model.chunks.staging, model.chunks.count
     actions = schedule(staging.schedule, staging.stages, chunks, model.space.grid.microbatches)
     return [in_flight(own) * staging.stages / chunks for own in actions]
-
-
-def _add_stage_rows(model: Formulation, temporaries: Temporaries) -> list[int]:
-    for stage, held in enumerate(microbatches_held(model)):
-        families, row = [family for family in model.families if family.stage == stage], stage_rows(stage)[0]
-        if families:
-            block = max((family.blocks[-1] for family in families), key=lambda block: temporaries[block][0])
-            _add_running(model, block, temporaries, row_name(row))
-        for family in families:
-            _add_saved(model, family, {row: held * len(family.blocks) - (block in family.blocks)})
-    for kind in model.kinds:
-        _add_staged_parameter(model, kind)
-    return list(range(2 * model.space.grid.stages))
 
 
 def _add_running(model: Formulation, block: int, temporaries: Temporaries, name: str) -> None:
@@ -141,7 +153,7 @@ def _tally(model: Formulation, values: list[Value]) -> Iterator[tuple[object, Si
             expansion = model.target.expansion(op, option)
             made: Any = expansion.results[value.index]
             kept: Any = [meta for part in expansion.parts for meta in part.results][made.number]
-            sizes.append(evaluate(product(kept.shape), space.hints) * kept.dtype.itemsize)
+            sizes.append(elements(kept, space.hints) * kept.dtype.itemsize)
         yield member.group, model.groups[member.group], np.array(sizes) / MIB
 
 
@@ -167,7 +179,7 @@ def _temporaries(space: Space) -> Temporaries:
     return peaks
 
 
-def _add_saved(model: Formulation, family: Family, counts: Mapping[int, float]) -> None:
+def _add_saved(model: Formulation, family: Family, counts: Mapping[str, float]) -> None:
     """``counts`` says for each row how many blocks' worth is saved."""
     tables: dict[object, tuple[Side, np.ndarray]] = {}
     for row, level in enumerate(family.levels):
@@ -177,66 +189,48 @@ def _add_saved(model: Formulation, family: Family, counts: Mapping[int, float]) 
         own = [value for value in own if not (level.offload and value in saving.movable)]
         for key, side, sizes_mib in _tally(model, own):
             tables.setdefault(key, (side, np.zeros((len(family.levels), len(sizes_mib)))))[1][row] += sizes_mib
-    for row, count in counts.items():
+    for name, count in counts.items():
         for side, table in tables.values():
-            model.builder.add_pair(row_name(row), family.side, side, table * count)
+            model.builder.add_pair(name, family.side, side, table * count)
         for side, sizes in model.movable_bytes(family):  # One block's are on their way back.
-            model.builder.add_pair(row_name(row), family.side, side, sizes / MIB * min(count, 1))
+            model.builder.add_pair(name, family.side, side, sizes / MIB * min(count, 1))
 
 
-class _Sizes:
-    """One parameter's MiB under each policy; beside a side, for each of its layouts too."""
+def _homes(kind: ParameterKind) -> np.ndarray:
+    """The block that first reads each parameter."""
+    return np.array([next((read.reader.block for read in p.reads if read.reader), 0) for p in kind.parameters])
 
-    def __init__(self, model: Formulation, kind: ParameterClass) -> None:
-        pricing, (self.keep, defer, offload) = model.pricing, kind.flags()
-        storages = [policy.storage for policy in kind.policies]
-        stored = pricing.sizes_mib(kind.stored, storages) * ~offload
-        state = state_bytes(stored, kind.stored.dtype, bool(kind.gradient), model.options)
-        copies, gradients = np.array([(p.residency.keeps_copy, p.residency.keeps_gradient) for p in kind.policies]).T
-        self.lasting = state.master + state.optimizer + copies * pricing.sizes_mib(kind.gathered, storages)
-        self.reduced = state.gradient + gradients * pricing.sizes_mib(kind.stored, storages) * bool(kind.gradient)
-        self.use_side, in_use = model.side(kind.in_use)
-        is_master = np.array([[storage == spec for spec in in_use] for storage in storages])
+
+class _ParameterSizes:
+    """One parameter's MiB under each policy and layout. The arguments of its methods count parameters."""
+
+    def __init__(self, model: Formulation, kind: ParameterKind) -> None:
+        self._builder, self._kind, pricing = model.builder, kind, model.pricing
+        offload, copies = kind.flags("offload"), kind.flags("residency.keeps_copy")
+        stored = model.stored_mib(kind)
+        state = state_bytes(stored * ~offload, kind.stored.dtype, bool(kind.gradient), model.options)
+        self._lasting = state.master + state.optimizer + copies * pricing.sizes_mib(kind.gathered, kind.storages)
+        self._reduced = state.gradient + kind.flags("residency.keeps_gradient") * stored * bool(kind.gradient)
+        self._use_side, in_use = model.side(kind.in_use)
+        is_master = np.array([[storage == spec for spec in in_use] for storage in kind.storages])
         is_master &= (copies | ~offload & (kind.stored == kind.gathered))[:, None]
-        self.gathered = ~is_master * pricing.sizes_mib(kind.gathered, in_use) * bool(kind.parameters[0].reads)
+        self._gathered = ~is_master * pricing.sizes_mib(kind.gathered, in_use) * bool(kind.parameters[0].reads)
         if kind.gradient:
-            self.gradient_side, specs = model.side(kind.gradient)
-            self.unreduced = pricing.sizes_mib(kind.stored, specs)
+            self._gradient_side, specs = model.side(kind.gradient)
+            self._unreduced = pricing.sizes_mib(kind.stored, specs)
             repeats = model.options.accumulation * model.space.grid.microbatches > 1
             is_apart = np.array([bool(spec.partial) for spec in specs]) | (offload & repeats)[:, None]
-            deferred = defer[:, None] & is_apart
-            self.deferred = np.maximum(self.unreduced - stored[:, None], 0) * deferred
+            waits = kind.flags("defer")[:, None] & is_apart
+            self._deferred = np.maximum(self._unreduced - state.master[:, None], 0) * waits
 
+    def add_state(self, row: str, reduced: float) -> None:
+        """All masters with their optimizer state, and so many finished gradients."""
+        self._builder.add(row, self._kind.side, self._lasting * len(self._kind.parameters) + self._reduced * reduced)
 
-def _add_parameter(model: Formulation, kind: ParameterClass, rows: list[int]) -> None:
-    builder, mib, count = model.builder, _Sizes(model, kind), len(kind.parameters)
-    homes = np.array([next((r.reader.block for r in p.reads if r.reader), 0) for p in kind.parameters])
-    for block in rows:
-        name = row_name(block)
-        reduced = count if block == OPTIMIZER or model.options.accumulation > 1 else (homes > block).sum()
-        builder.add(name, kind.side, mib.lasting * count + mib.reduced * reduced)
-        if block == OPTIMIZER:
-            continue
-        moving = ((homes == block) | (homes == block - 1) & kind.is_read_in_backward).sum()
-        held = np.where(mib.keep & kind.is_read_in_backward, (homes <= block).sum(), moving)
-        builder.add_pair(name, kind.side, mib.use_side, mib.gathered * held[:, None])
-        if kind.gradient:
-            builder.add(name, mib.gradient_side, mib.unreduced * (homes == block).sum())
-            builder.add_pair(name, kind.side, mib.gradient_side, mib.deferred * (count - (homes == block).sum()))
-
-
-def _add_staged_parameter(model: Formulation, kind: ParameterClass) -> None:
-    builder, mib, count = model.builder, _Sizes(model, kind), len(kind.parameters)
-    blocks = len({next((r.reader.block for r in p.reads if r.reader), 0) for p in kind.parameters})
-    in_one_block = count / blocks
-    for stage in kind.stages:
-        loop, step = map(row_name, stage_rows(stage))
-        builder.add(step, kind.side, (mib.lasting + mib.reduced) * count)
-        builder.add(loop, kind.side, (mib.lasting + mib.reduced * min(model.options.accumulation, 2)) * count)
-        held = np.where(mib.keep, count, in_one_block * min(blocks, 2))
-        builder.add_pair(loop, kind.side, mib.use_side, mib.gathered * held[:, None])
-        if kind.gradient:
-            builder.add(loop, mib.gradient_side, mib.unreduced * in_one_block)
-            builder.add_pair(
-                loop, kind.side, mib.gradient_side, mib.deferred * count * (model.space.grid.microbatches > 1)
-            )
+    def add_passing(self, row: str, kept: float, moving: float, unreduced: float, deferred: float) -> None:
+        """The gathered copies, under a policy that keeps them or not, and the gradients before their reduction."""
+        held = np.where(self._kind.flags("keep"), kept, moving)
+        self._builder.add_pair(row, self._kind.side, self._use_side, self._gathered * held[:, None])
+        if self._kind.gradient:
+            self._builder.add(row, self._gradient_side, self._unreduced * unreduced)
+            self._builder.add_pair(row, self._kind.side, self._gradient_side, self._deferred * deferred)

@@ -12,14 +12,11 @@ import torch
 
 from autopar.base.errors import AutoparError, InfeasibleError, OptionError
 from autopar.base.garbage import collected_rarely
-from autopar.base.units import format_bytes
-from autopar.codegen.accumulate import products_add
 from autopar.codegen.code import Instruction
 from autopar.codegen.lower import Target
 from autopar.codegen.outline import outline
 from autopar.codegen.passes import generate, make_code
 from autopar.ir.graph import Joint
-from autopar.ir.layout.sizes import Hints
 from autopar.ir.layout.spec import Coordinate, MeshShape
 from autopar.ir.pipeline import MICROBATCH
 from autopar.ir.program import Program
@@ -30,17 +27,12 @@ from autopar.plan import Plan
 from autopar.plan.options import Options
 from autopar.planner import widths
 from autopar.planner.constraints import Storage
+from autopar.planner.finished import peak_memory, resolved, reused, with_cuda_graphs
 from autopar.planner.pricing import Pricing
 from autopar.planner.search import Search, for_named_strategies
-from autopar.planner.simulator import Simulator
-from autopar.planner.simulator.memory import Memory, with_graph_pools
-from autopar.planner.stored import check_applies, restore
-from autopar.planner.task import Task, decided, first_rank, pricing_of, storage_in
-from autopar.space.loop import CouplingError
+from autopar.planner.stored import check_applies, decided, pricing_of, storage_in
+from autopar.planner.task import Task
 from autopar.space.space import Decisions
-
-HOST_S_PER_OPERATOR = 1e-4
-"""What a slow host takes for an operator of generated code, its share of the collectives included."""
 
 logger = logging.getLogger("autopar")
 
@@ -73,12 +65,8 @@ def make_plan(
     if (given := options.plan) is not None:
         check_applies(given, joint, mesh, options)
         is_outgrown = bool(storage) and widths.outgrows(joint, given)
-        if (
-            like is None
-            and not is_outgrown
-            and (same := _for_its_tokens(given, joint, options, storage, reserved_bytes))
-        ):
-            return _with_graphs(joint, *same, options) if can_replay else same[0]
+        if not (like or is_outgrown) and (same := reused(given, joint, options, storage, reserved_bytes)):
+            return with_cuda_graphs(joint, *same, options) if can_replay else same[0]
         if storage is None:
             logger.warning(
                 "The plan was made for another graph of this model (other input shapes, outputs or library versions). "
@@ -99,7 +87,7 @@ def make_plan(
     except InfeasibleError as error:
         advice = _advice(task) if advises and not storage and not isinstance(options.strategy, Degrees) else ""
         raise InfeasibleError(f"{error}{advice}", error.minimum_memory) from None
-    plan = _with_graphs(joint, plan, memory, options) if can_replay else plan
+    plan = with_cuda_graphs(joint, plan, memory, options) if can_replay else plan
     return replace(plan, solve_seconds=time.monotonic() - started)
 
 
@@ -146,7 +134,7 @@ def compare_plans(
 def make_program(joint: Joint, plan: Plan, options: Options, coordinate: Coordinate, device: torch.device) -> Program:
     """``coordinate`` is on the plan's ``layout_mesh``."""
     target, decisions, stage = _rank(joint, plan, options, coordinate, device)
-    return generate(target, decisions, _resolved(options, plan), stage)
+    return generate(target, decisions, resolved(options, plan), stage)
 
 
 @collected_rarely()
@@ -170,113 +158,6 @@ def _rank(
     stage = coordinate[0] if space.grid.is_staged else 0
     within = (coordinate[0] - stage, *coordinate[1:], *[MICROBATCH] * (space.grid.microbatches > 1))
     return Target(space, within, device, options.reduce_dtype), decisions, stage
-
-
-@collected_rarely()
-def repriced(joint: Joint, plan: Plan, cluster: Cluster, options: Options) -> Plan:
-    """The same decisions, with the times that they take under other corrections."""
-    plan = replace(plan, cluster=cluster)
-    (space, decisions), pricing = decided(joint, plan, options), pricing_of(joint, plan, options)
-    simulator = Simulator(pricing, first_rank(space, cluster, options), decisions, options)
-    times = simulator.timing.facts(simulator.memory(joint.hints, plan.memory_parts.get("other", 0)))
-    extra_bytes, accounts = plan.memory_parts.get("CUDA graphs", 0), simulator.timing.activities
-    stages = zip(times["stage_plans"], plan.stage_plans, strict=True)
-    times["stage_plans"] = tuple(replace(new, peak_memory=old.peak_memory) for new, old in stages)
-    times["memory_curve"] = tuple((time_s, level + extra_bytes) for time_s, level in times["memory_curve"])
-    blocks = tuple(
-        replace(block, compute_time=accounts.block_times[number]) for number, block in enumerate(plan.blocks)
-    )
-    kernel_times = pricing.kernels(decisions)[0]
-    return replace(plan, blocks=blocks, replicated=accounts.replicated, kernel_times=kernel_times, **times)
-
-
-def peak_memory(joint: Joint, plan: Plan, options: Options, hints: Hints) -> int:
-    """The plan's peak when the sizes that vary have other values."""
-    return _simulated(joint, plan, options, hints, plan.memory_parts.get("other", 0)).peak_bytes
-
-
-def _resolved(options: Options, plan: Plan) -> Options:
-    asked = options.cuda_graphs
-    return replace(options, cuda_graphs=plan.settings.get("cuda_graphs") is True if asked is None else asked)
-
-
-def _simulated(joint: Joint, plan: Plan, options: Options, hints: Hints, reserved_bytes: int) -> Memory:
-    key = (Simulator, id(plan), id(options))
-    if key not in joint.analyses:
-        space, decisions = decided(joint, plan, options)
-        target, pricing = first_rank(space, plan.cluster, options), pricing_of(joint, plan, options)
-        joint.analyses[key] = (plan, options, Simulator(pricing, target, decisions, _resolved(options, plan)))
-    return joint.analyses[key][-1].memory(hints, reserved_bytes)
-
-
-def _for_its_tokens(
-    plan: Plan, joint: Joint, options: Options, storage: Storage | None, reserved_bytes: int
-) -> tuple[Plan, Memory] | None:
-    """``_as_it_is``, at the plan's own widths."""
-    own = widths.widths_of(joint)
-    widths.adopt_widths(joint, plan)
-    if (same := _as_it_is(plan, joint, options, storage, reserved_bytes)) is None:
-        widths.set_widths(joint, own)
-    return same
-
-
-def _as_it_is(
-    plan: Plan, joint: Joint, options: Options, storage: Storage | None, reserved_bytes: int
-) -> tuple[Plan, Memory] | None:
-    """The given plan, if it is for this graph. Its peak is simulated anew, since options and files change."""
-    for name, (spec, offload) in (storage or {}).items():
-        own, layout = plan.params[name], spec.normalized(plan.layout_mesh)
-        if own.storage != layout or offload not in (own.offload, own.offload and own.residency):
-            return None
-    try:
-        if restore(pricing_of(joint, plan, options).space, plan) is None:
-            return None
-    except CouplingError:
-        return None
-    memory = _simulated(joint, plan, options, joint.hints, reserved_bytes)
-    budget = options.memory or plan.budget
-    if memory.peak_bytes > budget and (options.memory is not None or memory.peak_bytes > plan.peak_memory * 1.05):
-        raise InfeasibleError(
-            f"The plan peaks at {format_bytes(memory.peak_bytes)} per rank, but "
-            f"{'`memory`' if options.memory else 'its budget'} is {format_bytes(budget)}. "
-            "Raise `memory`, or leave `plan` out to solve for this budget.",
-            memory.peak_bytes,
-        )
-    if options.host_memory and memory.host_bytes > options.host_memory:
-        raise InfeasibleError(
-            f"Host memory is short: the plan keeps {format_bytes(memory.host_bytes)} per rank there, but `host_memory` "
-            f"is {format_bytes(options.host_memory)}. Raise it, or leave `plan` out to solve for this budget.",
-            memory.peak_bytes,
-        )
-    return (plan if memory.peak_bytes == plan.peak_memory else _with_memory(plan, memory)), memory
-
-
-def _with_memory(plan: Plan, memory: Memory) -> Plan:
-    stages = zip(plan.stage_plans, memory.stages, strict=False)
-    return replace(
-        plan,
-        peak_memory=memory.peak_bytes,
-        memory_parts=memory.parts,
-        peak_at=memory.place,
-        stage_plans=tuple(replace(stage, peak_memory=own.peak_bytes) for stage, own in stages),
-    )
-
-
-def _with_graphs(joint: Joint, plan: Plan, memory: Memory, options: Options) -> Plan:
-    """``cuda_graphs="auto"`` turns them on where nothing is offloaded, and their memory is to spare.
-
-    A recording cannot start a stage's gathers early, nor add gradients within their products, and packed tokens must
-    be rounded up to fit one. So those replay only where a slow host would not keep up with the kernels.
-    """
-    host_share = plan.launches * HOST_S_PER_OPERATOR / max(sum(plan.kernel_times.values()), 1e-9)
-    if (joint.packings or plan.stages > 1 or products_add(options, plan.microbatches)) and host_share < 1:
-        return plan
-    fullest = with_graph_pools(memory)
-    is_decided = options.cuda_graphs is not None or plan.settings.get("cuda_graphs") is True
-    if is_decided or plan.host_memory or fullest.peak_bytes > (options.memory or plan.budget):
-        return plan
-    curve = tuple((time_s, level + fullest.parts["CUDA graphs"]) for time_s, level in plan.memory_curve)
-    return replace(_with_memory(plan, fullest), settings={**plan.settings, "cuda_graphs": True}, memory_curve=curve)
 
 
 def _advice(task: Task) -> str:

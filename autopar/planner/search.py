@@ -19,7 +19,7 @@ from autopar.ir.strategies import MANUAL, Degrees, RandomStrategy
 from autopar.plan import Plan
 from autopar.plan.options import Options
 from autopar.planner.arrangements import Arrangements
-from autopar.planner.budget import BeatenError, BudgetSearch
+from autopar.planner.budget import BeatenError, BudgetSearch, Candidate
 from autopar.planner.manual import manual_strategy
 from autopar.planner.simulator import Memory
 from autopar.planner.task import Arrangement, Outcome, StageError, Task
@@ -51,7 +51,7 @@ def for_named_strategies(options: Options) -> Options:
 
 
 @dataclass
-class _SharedBest:
+class _Standings:
     """What a search shares with its rivals."""
 
     best: Outcome | None = None
@@ -68,9 +68,9 @@ class _SharedBest:
 class Search:
     """Finds the best plan for a task. ``settled`` is the grid that earlier compilations put the parameters on."""
 
-    def __init__(self, task: Task, settled: MeshShape | None = None, standings: _SharedBest | None = None) -> None:
-        self._task, self._options, self._standings = task, task.options, standings or _SharedBest()
-        self._possible = Arrangements(task, settled)
+    def __init__(self, task: Task, settled: MeshShape | None = None, standings: _Standings | None = None) -> None:
+        self._task, self._options, self._standings = task, task.options, standings or _Standings()
+        self._arrangements = Arrangements(task, settled)
         self._most = min(max(SOLVED_OPERATORS // max(len(structure(task.joint).nodes.ops), 1), FEWEST), MOST)
         self._is_deep = len(structure(task.joint).blocks) >= MANY_BLOCKS
         self._times_s: dict[Arrangement, float] = {}
@@ -81,74 +81,74 @@ class Search:
         self._failures: dict[object, Exception] = {}
 
     def run(self) -> tuple[Plan, Memory]:
-        task, strategy, possible = self._task, self._options.strategy, self._possible
+        task, strategy, arrangements = self._task, self._options.strategy, self._arrangements
         if (earlier := task.like[1] if task.like else task.given) is not None:
-            self._try(possible.like(earlier))
+            self._try(arrangements.like(earlier))
         elif isinstance(strategy, Degrees):
-            self._try(possible.manual(strategy))
+            self._try(arrangements.manual(strategy))
         elif isinstance(strategy, RandomStrategy):
-            self._try(possible.drawn(random.Random(f"arrangement {strategy.seed}")))
+            self._try(arrangements.drawn(random.Random(f"arrangement {strategy.seed}")))
         else:
             self._explore()
         is_stranded = not self._standings.best and all(isinstance(error, StageError) for error in self._errors)
-        if is_stranded and possible.settled and possible.settled.is_staged:
+        if is_stranded and arrangements.settled and arrangements.settled.is_staged:
             # All ranks then work together, and fetch each parameter from its stage.
-            self._try(Arrangement(Grid(possible.settled.shape)))
+            self._try(Arrangement(Grid(arrangements.settled.shape)))
         if (best := self._standings.best) is None:
             raise min(self._errors, key=lambda error: getattr(error, "minimum_memory", math.inf))
         return task.plan(best, *self._proof(best)), best.candidate.memory
 
     def best_manual(self) -> Plan | None:
         """The fastest plan among an expert's degrees; ``None`` if none fits."""
-        self._try_ranked(self._possible.likely_manual())
+        self._try_ranked(self._arrangements.likely_manual())
         if (best := self._standings.best) is None:
             return None
-        search = Search(replace(self._task, options=replace(self._options, strategy=best.arrangement.degrees or "")))
+        assert best.arrangement.degrees is not None
+        search = Search(replace(self._task, options=replace(self._options, strategy=best.arrangement.degrees)))
         return search._task.plan(best, *search._proof(best))
 
     def thriftiest(self) -> Arrangement | None:
         """The arrangement that needs the least memory, if it fits."""
-        *_, arrangement = self._possible.thriftiest()
+        *_, arrangement = self._arrangements.thriftiest()
         return arrangement if self._try(arrangement) < math.inf else None
 
     def _explore(self) -> None:
-        possible, standings = self._possible, self._standings
-        has_rivals = self._options.strategy == "auto" and not possible.settled
+        arrangements, standings = self._arrangements, self._standings
+        has_rivals = self._options.strategy == "auto" and not arrangements.settled
         has_degrees = has_rivals and not self._options.pins
-        plain, is_open = possible.plain(), not possible.is_fixed
+        plain, is_open = arrangements.plain(), not arrangements.is_fixed
         if plain[2:] and self._most < MOST:
-            ranked = possible.likely()
+            ranked = arrangements.likely()
             near = (each for time_s, each in ranked if time_s <= ranked[0][0] * (1 + 3 * DOUBT))
             plain = [each for each in near if not each.grid.is_scheduled][:1]
         else:
-            is_open = possible.stage_counts != {1}
+            is_open = arrangements.stage_counts != {1}
         is_manual_first = self._is_deep and all(len(_shape(each.grid)) > 1 for each in plain)
         if has_degrees and is_manual_first:  # Their spaces are smaller, and their times cut the larger searches short.
-            self._try_ranked(possible.likely_manual())
+            self._try_ranked(arrangements.likely_manual())
         for arrangement in plain:
             if not (standings.best and self._task.is_late):
                 self._try(arrangement)
-        is_open = is_open or (not self._options.microbatches and not self._is_roomy() and possible.can_split)
+        is_open = is_open or (not self._options.microbatches and not self._is_roomy() and arrangements.can_split)
         if has_degrees and not is_manual_first:
-            self._try_ranked(possible.likely_manual())
+            self._try_ranked(arrangements.likely_manual())
         if is_open:
-            self._try_ranked(possible.likely())
-            for arrangement in possible.thriftiest():
+            self._try_ranked(arrangements.likely())
+            for arrangement in arrangements.thriftiest():
                 if min(self._times_s.values(), default=math.inf) == math.inf:
                     self._try(arrangement)
         for each in sorted(self._times_s, key=self._times_s.__getitem__)[:FINER]:
             may_win = self._levelled_s.get(each, math.inf) < standings.cutoff_s
-            if may_win and not possible.settled and self._most == MOST and not self._task.is_late:
+            if may_win and not arrangements.settled and self._most == MOST and not self._task.is_late:
                 self._try(_freed(each._replace(grid=replace(each.grid, is_fine=True))))
         if has_rivals:
             self._try_rivals()
 
     def _is_roomy(self) -> bool:
         """Whether the budget costs so little that micro-batches have nothing to gain."""
-        best = self._standings.best
-        return bool(
-            best and best.search.roomy and best.candidate.objective <= best.search.roomy.objective * (1 + 2 * NEAR)
-        )
+        if (best := self._standings.best) is None or best.search.roomy is None:
+            return False
+        return best.candidate.objective <= best.search.roomy.objective * (1 + 2 * NEAR)
 
     def _try_rivals(self) -> None:
         """Degrees that won on a single axis get the solver's freedom. Then the named strategies have their turn."""
@@ -178,11 +178,14 @@ class Search:
                 # The estimate errs alike for one schedule and ZeRO stage. Where it flattered, the others get a turn.
                 alike = [(took_s / guess_s, s.grid) for took_s, guess_s, s in solved if _kind(s) == _kind(each)]
                 is_likely |= estimate_s * (1 + DOUBT) < time_s and not alike
-                least_s = estimate_s * min(
-                    [r for r, grid in alike if grid == each.grid] or [r for r, _ in alike] or [1]
-                )
+                errors = [ratio for ratio, grid in alike if grid == each.grid] or [ratio for ratio, _ in alike]
+                least_s = estimate_s * min(errors, default=1)
                 is_likely &= least_s < self._standings.cutoff_s * (1 + DOUBT * (1 if each.grid.is_staged else 0.5))
-            if is_likely and not self._is_covered(each) and (each.grid.microbatches == 1 or self._possible.can_split):
+            if (
+                is_likely
+                and not self._is_covered(each)
+                and (each.grid.microbatches == 1 or self._arrangements.can_split)
+            ):
                 shapes[shape] += 1
                 time_s = self._try(each, is_reported=False)
                 solved += [(time_s, estimate_s, each)] if time_s < math.inf else []
@@ -215,11 +218,8 @@ class Search:
             return arrangement
         # Degrees cut their stages otherwise than named strategies do.
         plain = arrangement._replace(grid=replace(grid, parallelisms=()), degrees=None)
-        return (
-            plain,
-            grid.is_staged and grid.parallelisms,
-            manual.on(grid, grid.microbatches * self._options.accumulation),
-        )
+        repeats = grid.microbatches * self._options.accumulation
+        return plain, grid.is_staged and grid.parallelisms, manual.on(grid, repeats)
 
     def _solve(self, arrangement: Arrangement) -> float:
         task, standings, grid = self._task, self._standings, arrangement.grid
@@ -246,16 +246,17 @@ class Search:
     def _proof(self, best: Outcome) -> tuple[str, float]:
         """The status, and the gap to the bound for its arrangement. Only a search that left nothing out is optimal."""
         (arrangement, search, candidate), options = best, self._options
-        is_proven = isinstance(options.strategy, Degrees)
-        is_open = not (is_proven or options.microbatches)
-        is_proven |= (
-            self._possible.is_fixed and arrangement.grid.shape == self._task.mesh and search.model.options == options
-        )
-        # Micro-batches could win back what the budget costs, and no more.
-        bounds_s = [search.seconds(each.bound, each.units) for each in (candidate, search.roomy or candidate)]
-        gaps = [1 - bound_s / candidate.step_s if candidate.step_s else 0.0 for bound_s in bounds_s]
-        is_proven &= abs(gaps[is_open]) <= NEAR and not (is_open and arrangement.grid.is_scheduled)
-        gap = max(gaps[is_open and is_proven], 0)
+
+        def gap_to(solved: Candidate) -> float:
+            return 1 - search.seconds(solved.bound, solved.units) / candidate.step_s if candidate.step_s else 0.0
+
+        has_degrees, grid = isinstance(options.strategy, Degrees), arrangement.grid
+        is_only_grid = self._arrangements.is_fixed and grid.shape == self._task.mesh and search.model.options == options
+        # Where micro-batches were left open, they could win back what the budget costs, and no more.
+        is_open = not (has_degrees or options.microbatches)
+        gap = gap_to(search.roomy or candidate) if is_open else gap_to(candidate)
+        is_proven = (has_degrees or is_only_grid) and abs(gap) <= NEAR and not (is_open and grid.is_scheduled)
+        gap = max(gap if is_proven else gap_to(candidate), 0)
         is_late = search.is_late or self._task.is_late
         return "time limit" if is_late else "optimal" if is_proven else "feasible", gap
 

@@ -1,4 +1,4 @@
-"""Decisions as JSON values inside a plan, and back.
+"""Decisions as JSON values inside a plan, and the way back to them and their space.
 
 Options are stored by their layouts, not by their position, beside a fingerprint of the groups that they belong to.
 """
@@ -7,19 +7,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from autopar.base.errors import AutoparError, PlanError
 from autopar.ir.graph import Joint
 from autopar.ir.layout.spec import MeshShape, ShardingSpec
 from autopar.ir.strategies import SCHEDULES
+from autopar.job.hardware.cluster import Cluster
 from autopar.plan import Plan
 from autopar.plan.options import Options
-from autopar.planner.describe import settings_of
+from autopar.planner.constraints import Storage
+from autopar.planner.pricing import Pricing
 from autopar.space.chunks import Chunks, Staging
 from autopar.space.grid import Grid, Parallelism
-from autopar.space.space import Bucketing, Decisions, Policy, Space, storages
+from autopar.space.space import Bucketing, Decisions, Policy, Space, SpaceSettings, storages
 
+KEPT_SPACES = 4
 _SOLVE_AGAIN = "Make a new plan with autopar.solve or `autopar plan`, or leave `plan` out."
 
 
@@ -31,11 +35,7 @@ def store(space: Space, decisions: Decisions, pins: Mapping[str, ShardingSpec]) 
         "pins": {name: str(spec) for name, spec in pins.items()},
         "bucket_bytes": decisions.bucketing.bucket_bytes,
         "prefetch": decisions.bucketing.prefetch,
-        **(
-            {"duties": [list(parallelism) for parallelism in space.grid.parallelisms]}
-            if space.grid.parallelisms
-            else {}
-        ),
+        **({"duties": list(map(list, space.grid.parallelisms))} if space.grid.parallelisms else {}),
         **({"fine": True} if space.grid.is_fine else {}),
         "starts": list(chunks.staging.starts),
         **({"order": chunks.staging.schedule} if space.runs_ahead else {}),
@@ -45,25 +45,66 @@ def store(space: Space, decisions: Decisions, pins: Mapping[str, ShardingSpec]) 
 def stored_grid(plan: Plan) -> Grid:
     shape = tuple(plan.layout_mesh)
     try:
-        parallelisms = tuple(
-            Parallelism(degree, bool(has_experts)) for degree, has_experts in plan.decisions.get("duties", ())
-        )
-        is_sound = len(parallelisms) in (0, len(shape)) and all(
-            parallelism.degree in ("pp", "dp", "cp", "tp") for parallelism in parallelisms
-        )
+        axes = tuple(Parallelism(degree, bool(experts)) for degree, experts in plan.decisions.get("duties", ()))
+        is_sound = len(axes) in (0, len(shape)) and all(axis.degree in ("pp", "dp", "cp", "tp") for axis in axes)
     except (TypeError, ValueError):
         is_sound = False
     is_sound &= math.prod(shape) == math.prod(plan.mesh) and (plan.stages == 1 or shape[:-1][:1] == (plan.stages,))
     if not is_sound:
         raise PlanError(f"The plan is damaged: its grid does not fit its mesh and stages. {_SOLVE_AGAIN}")
-    return Grid(shape, plan.stages > 1, plan.microbatches, parallelisms, bool(plan.decisions.get("fine")))
+    return Grid(shape, plan.stages > 1, plan.microbatches, axes, bool(plan.decisions.get("fine")))
 
 
-def stored_pins(plan: Plan) -> dict[str, ShardingSpec]:
+def _stored_pins(plan: Plan) -> dict[str, ShardingSpec]:
     try:
         return {name: ShardingSpec.parse(text) for name, text in plan.decisions["pins"].items()}
     except (KeyError, AttributeError, AutoparError):
         raise PlanError(f"The plan's list of pins is damaged. {_SOLVE_AGAIN}") from None
+
+
+def storage_in(plan: Plan) -> dict[str, tuple[ShardingSpec, bool]]:
+    return {name: (param.storage, param.offload) for name, param in plan.params.items()}
+
+
+def pricing_of(joint: Joint, plan: Plan, options: Options) -> Pricing:
+    return pricing_for(joint, plan.cluster, stored_grid(plan), options, _stored_pins(plan), storage_in(plan))
+
+
+def decided(joint: Joint, plan: Plan, options: Options) -> tuple[Space, Decisions]:
+    space = pricing_of(joint, plan, options).space
+    decisions = restore(space, plan)
+    if decisions is None:
+        raise PlanError(
+            "This rank traced another graph than the one that was planned. "
+            "Run the same model, inputs and library versions on every rank."
+        )
+    return space, decisions
+
+
+def pricing_for(
+    joint: Joint, cluster: Cluster, grid: Grid, options: Options, pins: Mapping[str, ShardingSpec], storage: Storage
+) -> Pricing:
+    """The latest spaces are kept with the graph, for other strategies and for codegen."""
+    cluster = cluster.with_shape(grid.shape)
+    staged = {name: spec for name, (spec, _) in storage.items() if spec.stages and not grid.is_staged}
+    settings = SpaceSettings(options.batch == "local", dict(pins), options.statistics == "microbatch", staged)
+    cluster, is_fused = replace(cluster, memory=1), options.backend == "inductor"
+    kept = [
+        each for each in joint.analyses.get(Pricing, ()) if (each.space.grid, each.space.settings) == (grid, settings)
+    ]
+    pricing = next((each for each in kept if (each.cluster, each.is_fused) == (cluster, is_fused)), None)
+    if pricing is None:  # Corrections do not change the space.
+        spaces = (each.space for each in kept if each.cluster.corrected(cluster.kernels.corrections) == cluster)
+        pricing = Pricing(
+            next(spaces, None) or Space(joint, grid, settings, cluster.collective_time), cluster, is_fused
+        )
+    return keep_pricing(joint, pricing)
+
+
+def keep_pricing(joint: Joint, pricing: Pricing) -> Pricing:
+    others = [each for each in joint.analyses.get(Pricing, ()) if each is not pricing]
+    joint.analyses[Pricing] = [*others[1 - KEPT_SPACES :], pricing]
+    return pricing
 
 
 def restore(space: Space, plan: Plan) -> Decisions | None:
@@ -81,12 +122,10 @@ def restore(space: Space, plan: Plan) -> Decisions | None:
         chunks = _chunks(space, plan)
     except (KeyError, ValueError, TypeError, StopIteration):
         raise PlanError(f"The plan is damaged: its decisions do not fit its own graph. {_SOLVE_AGAIN}") from None
-    policies = {
-        name: Policy(
-            p.storage.with_stages(()) if space.grid.is_staged else p.storage, p.keep, p.defer, p.offload, p.residency
-        )
-        for name, p in plan.params.items()
-    }
+    policies = {}
+    for name, param in plan.params.items():
+        storage = param.storage.with_stages(()) if space.grid.is_staged else param.storage
+        policies[name] = Policy(storage, param.keep, param.defer, param.offload, param.residency)
     offloaded = frozenset(number for number, block in enumerate(plan.blocks) if block.offload)
     tiled = frozenset(number for number, block in enumerate(plan.blocks) if block.is_tiled)
     return Decisions(picks, policies, levels, bucketing, chunks, offloaded, tiled)
@@ -124,7 +163,7 @@ def check_applies(plan: Plan, joint: Joint, mesh: MeshShape, options: Options) -
             )
         if planned.storage.with_stages(()) not in storages(shapes[name], grid.shape):
             raise PlanError(f"The plan is damaged: {name} cannot be stored as '{planned.storage}'. {_SOLVE_AGAIN}")
-    settings = settings_of(options)
+    settings = options.settings
     for name in ("precision", "master_weights"):
         if plan.settings.get(name) != settings[name]:
             raise PlanError(

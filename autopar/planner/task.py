@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-import torch
-
 from autopar.base.errors import InfeasibleError, OptionError, PlanError
 from autopar.base.units import format_bytes
-from autopar.codegen.lower import Target
 from autopar.codegen.verify import verify
 from autopar.ir.graph import Joint
 from autopar.ir.layout.spec import Factor, MeshShape, ShardingSpec
@@ -21,16 +19,15 @@ from autopar.plan import Plan
 from autopar.plan.options import Options
 from autopar.planner import cuts
 from autopar.planner.budget import BudgetSearch, Candidate
-from autopar.planner.constraints import Constraints, Room, Storage, match_pins
-from autopar.planner.describe import describe, settings_of
+from autopar.planner.constraints import Constraints, DeviceBudget, Storage, match_pins
+from autopar.planner.describe import describe
 from autopar.planner.formulation import Formulation
 from autopar.planner.pricing import MIB, Pricing
-from autopar.planner.stored import restore, store, stored_grid, stored_pins
+from autopar.planner.simulator import first_rank
+from autopar.planner.stored import decided, keep_pricing, pricing_for, store
 from autopar.space.chunks import Chunks, Staging
 from autopar.space.grid import Grid
-from autopar.space.space import Decisions, Facts, Space
-
-KEPT_SPACES = 4
+from autopar.space.space import Decisions, Space
 
 
 class Arrangement(NamedTuple):
@@ -49,10 +46,8 @@ class Arrangement(NamedTuple):
     def __str__(self) -> str:
         grid = self.grid
         stages = f", {grid.stages} stages ({self.schedule})" if grid.is_staged else ""
-        return str(self.degrees or "") or (
-            f"mesh {'x'.join(map(str, grid.mesh))}{stages}"
-            + f", {grid.microbatches} micro-batches" * (grid.microbatches > 1)
-        )
+        pieces = f", {grid.microbatches} micro-batches" if grid.microbatches > 1 else ""
+        return str(self.degrees or f"mesh {'x'.join(map(str, grid.mesh))}{stages}{pieces}")
 
 
 class Outcome(NamedTuple):
@@ -79,6 +74,7 @@ class Task:
     given: Plan | None = None
     """A plan for another graph of the model, whose layouts are kept."""
     like: tuple[Joint, Plan] | None = None
+    """An earlier graph of the same call, and its plan. Random calls are split as there."""
 
     @property
     def budget(self) -> int:
@@ -94,8 +90,8 @@ class Task:
         pins = self._pins(grid)
         pricing = pricing_for(self.joint, self.cluster, grid, options, pins, self.storage)
         space, chunks = pricing.space, self._chunks(pricing, arrangement, options)
-        room = Room(self.cluster.device_type, self.budget, is_shared=bool(self.reserved_bytes))
-        constraints = Constraints(space, options, pins, self.storage, room)
+        device = DeviceBudget(self.cluster.device_type, self.budget, is_shared=bool(self.reserved_bytes))
+        constraints = Constraints(space, options, pins, self.storage, device)
         if self.like is not None:
             _split_draws_alike(constraints, space, *decided(*self.like, options))
         if self.given:
@@ -104,9 +100,8 @@ class Task:
                 constraints.restrict(port.group, [spec == wanted for spec in port.specs])
         constraints.apply_strategy()
         bucket_bytes = pricing.best_bucket_bytes() if options.bucket_mb is None else int(options.bucket_mb * MIB)
-        model = Formulation(
-            pricing, first_rank(space, self.cluster, options), constraints, options, bucket_bytes, chunks
-        )
+        target = first_rank(space, self.cluster, options)
+        model = Formulation(pricing, target, constraints, options, bucket_bytes, chunks)
         return BudgetSearch(model, self.budget, self.reserved_bytes, self.deadline, self.progress)
 
     def plan(self, outcome: Outcome, status: str, gap: float) -> Plan:
@@ -117,11 +112,11 @@ class Task:
         decisions = store(search.model.space, candidate.simulator.decisions, self._pins(grid))
         if self.joint.packings:
             decisions["widths"] = [self.joint.hints[packing.width] for packing in self.joint.packings]
-        _keep(self.joint, search.model.pricing)
+        keep_pricing(self.joint, search.model.pricing)
         return describe(
             search, candidate, model=self.model_name, mesh=mesh, grid=() if grid.shape == mesh else grid.shape,
             cluster=self.cluster.with_shape(mesh), strategy=str(self.options.strategy), budget=self.budget,
-            settings=settings_of(self.options), decisions=decisions, status=status, gap=gap,
+            settings=self.options.settings, decisions=decisions, status=status, gap=gap,
         )  # fmt: skip
 
     def _pins(self, grid: Grid) -> dict[str, ShardingSpec]:
@@ -156,9 +151,7 @@ class Task:
 
     def infeasible(self, arrangement: Arrangement, smallest: Candidate) -> InfeasibleError:
         memory, strategy, grid = smallest.memory, self.options.strategy, arrangement.grid
-        parts = ", ".join(
-            f"{name} {format_bytes(n)}" for name, n in sorted(memory.parts.items(), key=lambda part: -part[1])
-        )
+        parts = ", ".join(f"{name} {format_bytes(size)}" for name, size in Counter(memory.parts).most_common())
         restricted = "" if strategy == "auto" else f" with strategy {str(strategy)!r}"
         pieces = f" in {grid.microbatches} micro-batches" if grid.microbatches > 1 else ""
         return InfeasibleError(
@@ -168,51 +161,6 @@ class Task:
             "recomputation or offload.",
             memory.peak_bytes,
         )
-
-
-def pricing_for(
-    joint: Joint, cluster: Cluster, grid: Grid, options: Options, pins: Mapping[str, ShardingSpec], storage: Storage
-) -> Pricing:
-    """The latest spaces are kept with the graph, for other strategies and for codegen."""
-    cluster = cluster.with_shape(grid.shape)
-    staged = {name: spec for name, (spec, _) in storage.items() if spec.stages and not grid.is_staged}
-    facts = Facts(options.batch == "local", dict(pins), options.statistics == "microbatch", staged)
-    cluster, is_fused = replace(cluster, memory=1), options.backend == "inductor"
-    kept = [each for each in joint.analyses.get(Pricing, ()) if (each.space.grid, each.space.facts) == (grid, facts)]
-    pricing = next((each for each in kept if (each.cluster, each.is_fused) == (cluster, is_fused)), None)
-    if pricing is None:  # Corrections do not change the space.
-        spaces = (each.space for each in kept if each.cluster.corrected(cluster.kernels.corrections) == cluster)
-        pricing = Pricing(next(spaces, None) or Space(joint, grid, facts, cluster.collective_time), cluster, is_fused)
-    return _keep(joint, pricing)
-
-
-def _keep(joint: Joint, pricing: Pricing) -> Pricing:
-    others = [each for each in joint.analyses.get(Pricing, ()) if each is not pricing]
-    joint.analyses[Pricing] = [*others[1 - KEPT_SPACES :], pricing]
-    return pricing
-
-
-def first_rank(space: Space, cluster: Cluster, options: Options) -> Target:
-    return Target(space, (0,) * len(space.mesh), torch.device(cluster.device_type), options.reduce_dtype)
-
-
-def storage_in(plan: Plan) -> dict[str, tuple[ShardingSpec, bool]]:
-    return {name: (param.storage, param.offload) for name, param in plan.params.items()}
-
-
-def pricing_of(joint: Joint, plan: Plan, options: Options) -> Pricing:
-    return pricing_for(joint, plan.cluster, stored_grid(plan), options, stored_pins(plan), storage_in(plan))
-
-
-def decided(joint: Joint, plan: Plan, options: Options) -> tuple[Space, Decisions]:
-    space = pricing_of(joint, plan, options).space
-    decisions = restore(space, plan)
-    if decisions is None:
-        raise PlanError(
-            "This rank traced another graph than the one that was planned. "
-            "Run the same model, inputs and library versions on every rank."
-        )
-    return space, decisions
 
 
 def _split_draws_alike(constraints: Constraints, space: Space, old_space: Space, old: Decisions) -> None:

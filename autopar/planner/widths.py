@@ -19,7 +19,8 @@ from autopar.plan import Plan
 from autopar.plan.options import Options
 from autopar.planner.search import Search
 from autopar.planner.simulator.memory import Memory
-from autopar.planner.task import Task, storage_in
+from autopar.planner.stored import storage_in
+from autopar.planner.task import Task
 
 Widths: TypeAlias = tuple[int, ...]
 

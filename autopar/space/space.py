@@ -32,7 +32,7 @@ PICKING_S = 1e-9
 """Of taking a micro-batch's rows, which the executor does. Above zero, so that paths start from rows already taken."""
 
 
-class Facts(NamedTuple):
+class SpaceSettings(NamedTuple):
     """What shapes a space besides its graph and grid."""
 
     local_batch: bool
@@ -100,16 +100,16 @@ class Decisions:
 class Space:
     """Every rank builds the same space from the same graph, so a plan need only name a point in it."""
 
-    def __init__(self, joint: Joint, grid: Grid, facts: Facts, price: Price) -> None:
-        self.joint, self.grid, self.facts, self.mesh, self.hints = joint, grid, facts, grid.axes, joint.hints
+    def __init__(self, joint: Joint, grid: Grid, settings: SpaceSettings, price: Price) -> None:
+        self.joint, self.grid, self.settings, self.mesh, self.hints = joint, grid, settings, grid.axes, joint.hints
         known = structure(joint, grid.is_fine)
         self.nodes, self.factors = known.nodes, known.factors
-        self.blocks = known.blocks_with({name: str(spec) for name, spec in facts.pins.items()})
-        self.loop = loop_of(known, grid.microbatches > 1, facts.estimates)
+        self.blocks = known.blocks_with({name: str(spec) for name, spec in settings.pins.items()})
+        self.loop = loop_of(known, grid.microbatches > 1, settings.estimates)
         self.runs_ahead = grid.is_scheduled and self.loop.runs_ahead
         """Whether backward runs within the call of forward."""
-        self.groups = Groups(known, self.blocks, grid, self.loop, _axis_orders(facts.pins, grid))
-        self.signature = Signature(known, grid.shape, facts.local_batch)
+        self.groups = Groups(known, self.blocks, grid, self.loop, _axis_orders(settings.pins, grid))
+        self.signature = Signature(known, grid.shape, settings.local_batch)
         self.given, self.results = self.signature.given, self.signature.results
         """The layouts of placeholders and results, as the graphs see them."""
         self.direct: set[Value | Read] = {*self.given, *self.results, *self.nodes.updates.values()}
@@ -237,7 +237,7 @@ class Space:
             halfway = [s.with_partial(sorted(set(axes) - set(s.split_axes))) for axes in summed for s in stored]
             specs[shape].update(dict.fromkeys([*stored, *halfway]))
         for parameter in self.nodes.parameters:
-            if (staged := self.facts.staged.get(parameter.name)) is not None:
+            if (staged := self.settings.staged.get(parameter.name)) is not None:
                 specs[parameter.meta.shape][staged] = None
         for target, read in self.nodes.updates.items():
             if target.is_parameter and read in self.direct:

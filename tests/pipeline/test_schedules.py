@@ -12,7 +12,7 @@ from autopar.strategies import SCHEDULES
 def step_time(name, stages, virtual, count):
     """In units of a stage's forward. Its backward takes two, half of which are for the weights."""
     times = {"forward": 1, "backward": 1 if name == "zero-bubble" else 2, "weights": 1}
-    played = play(schedule(name, stages, stages * virtual, count), lambda a: times[a.kind] / virtual, lambda *_: 0)
+    played = play(schedule(name, stages, stages * virtual, count), lambda a: times[a.kind] / virtual)
     return max(end for _, end in played.values())
 
 
@@ -22,7 +22,7 @@ def test_every_schedule_runs_every_action_once_and_ends(name):
         actions = schedule(name, stages, stages * virtual, count)
         kinds = ("forward", "backward", "weights")[: 2 + (name == "zero-bubble")]
         wanted = sorted(itertools.product(kinds, range(stages * virtual), range(count)))
-        assert sorted(itertools.chain(*actions)) == wanted == sorted(play(actions, lambda _: 1, lambda *_: 0))
+        assert sorted(itertools.chain(*actions)) == wanted == sorted(play(actions, lambda _: 1))
 
 
 def test_bubbles_and_activations_are_the_textbook_ones():
@@ -35,4 +35,4 @@ def test_bubbles_and_activations_are_the_textbook_ones():
 
 def test_a_schedule_that_would_hang_is_refused():
     with pytest.raises(autopar.PlanError, match="wait for each other"):
-        play([[Action("backward", 0), Action("forward", 0)], [Action("forward", 1)]], lambda _: 1, lambda *_: 0)
+        play([[Action("backward", 0), Action("forward", 0)], [Action("forward", 1)]], lambda _: 1)

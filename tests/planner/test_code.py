@@ -10,7 +10,8 @@ from autopar import planner
 from autopar.codegen.passes import make_code
 from autopar.codegen.verify import collectives, verify
 from autopar.job.hardware.parts import Axis, Line, Rates
-from autopar.planner.task import decided, first_rank
+from autopar.planner.simulator import first_rank
+from autopar.planner.stored import decided
 from bench.traced import on_trace
 from tests.planner.models import mlp
 

@@ -24,6 +24,12 @@ def test_tighter_budgets_fit_and_cost_time():
     assert all(sum(plan.memory_parts.values()) == plan.peak_memory for plan in plans)
 
 
+def test_an_alternative_changes_the_peak_of_the_fullest_stage():
+    plan = solve(mlp(8, 4096, 4096, 64), "h100:2", stages=2, microbatches=2)
+    large, small = ([other.extra_memory for other in p.alternatives if other.offload] for p in plan.params.values())
+    assert max(large) < -(64 << 20) and set(small) == {0}
+
+
 def test_offload_takes_only_what_the_budget_needs():
     case = mlp(8, *[4096] * 9)
     roomy = solve(case, "h100:1")

@@ -8,14 +8,21 @@ from __future__ import annotations
 
 from functools import cached_property
 
+import torch
+
 from autopar.codegen.lower import Target
 from autopar.codegen.passes import make_code
 from autopar.ir.layout.sizes import Hints
+from autopar.job.hardware.cluster import Cluster
 from autopar.plan.options import Options
 from autopar.planner.pricing import Pricing
 from autopar.planner.simulator.memory import Memory, follow_memory
 from autopar.planner.simulator.timing import Timing
-from autopar.space.space import Decisions
+from autopar.space.space import Decisions, Space
+
+
+def first_rank(space: Space, cluster: Cluster, options: Options) -> Target:
+    return Target(space, (0,) * len(space.mesh), torch.device(cluster.device_type), options.reduce_dtype)
 
 
 class Simulator:

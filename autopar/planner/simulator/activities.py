@@ -35,6 +35,7 @@ class Activities:
     ) -> None:
         self._pricing, self._space, self._cluster = pricing, pricing.space, pricing.cluster
         self._decisions, self._options, self._stages = decisions, options, code.staging.stages
+        self._axes = [axis for axis, ranks in enumerate(self._space.grid.ranks) if ranks > 1]
         self.microbatches = filled_microbatches(self._space, self._space.hints)
         self.block_times: dict[int, float] = defaultdict(float)
         self.output_times: dict[str, float] = defaultdict(float)
@@ -60,13 +61,13 @@ class Activities:
         """The seconds of those, by the fields of ``UpdateTimes``."""
         for chunk, own in code.chunks.items():
             self._chunk, self._stage = chunk, chunk % self._stages
-            self._early = early = set() if options.cuda_graphs else set(early_gathers(target, own.segments[0]))
+            self._early = set() if options.cuda_graphs else set(early_gathers(target, own.segments[0]))
             count = self._space.grid.microbatches
             self._added = {s for *_, s in adding_products(own, count > 1)} if products_add(options, count) else set()
             for segment in own.segments:
                 self._phase = "forward" if segment.kind == "forward" else "backward"
                 for each in segment.instructions:
-                    self._add(self.early[self._stage] if each in early else self.of[segment.kind, chunk], each)
+                    self._add(self.early[self._stage] if each in self._early else self.of[segment.kind, chunk], each)
                 self.of[segment.kind, chunk] += self._messages(segment.kind, chunk)
         self.once: list[Activity] = []
         """What all stages do together in each call."""
@@ -130,14 +131,11 @@ class Activities:
                     names = ("layout change", op.module or "(model)", option.algorithm.name)
                     self._collective(kind, axis, evaluate(size, space.hints), names, loads)
             yield Activity("blocking", instruction.block, blocking_s, loads, last_s=blocking_s)
-        if op.is_heavy and (
-            idle := tuple(a for a, n in enumerate(space.grid.ranks) if n > 1 and a not in option.split_axes)
-        ):
+        if op.is_heavy and (idle := tuple(axis for axis in self._axes if axis not in option.split_axes)):
             self._replicated[op.module or "(model)", str(op.node.target), idle] += time_s
         self.block_times[instruction.block] += time_s
-        self.compute_s["recompute" if instruction.role == "recompute" else self._phase] += (
-            time_s * self._repeats["always"]
-        )
+        phase = "recompute" if instruction.role == "recompute" else self._phase
+        self.compute_s[phase] += time_s * self._repeats["always"]
         if time_s:
             yield Activity("compute", instruction.block, time_s)
 
@@ -158,8 +156,7 @@ class Activities:
         """Of a saved activation."""
         is_load, (handle,) = instruction.role == "load", instruction.outputs
         size = max(r.size_bytes(self._space.hints) for r in (*instruction.inputs, handle) if r)
-        link, time_s = "to_device" if is_load else "to_host", size / self._cluster.host_bandwidth
-        self._count((link, 0, "offload", self._phase, str(instruction.output), "activations"), size, time_s)
+        link, time_s = self._over_host_link(is_load, size, str(instruction.output), "activations")
         device_s = time_s * (1 - self._cluster.overlap)
         lane: Lane = "gather" if is_load else "reduce"
         return Activity(lane, instruction.block, time_s, {link: time_s}, device_s, handle=handle)
@@ -198,10 +195,7 @@ class Activities:
             last_s = last_s if step.kind in LOCAL_KINDS else time_s
         if resharding.policy.crosses_link(transfer.lane):
             size = (resharding.source if is_gather else resharding.result).size_bytes({})
-            link, time_s = "to_device" if is_gather else "to_host", size / self._cluster.host_bandwidth
-            self._count(
-                (link, 0, "offload", self._phase, resharding.name, str(resharding.policy.storage)), size, time_s
-            )
+            link, time_s = self._over_host_link(is_gather, size, resharding.name, str(resharding.policy.storage))
             loads[link] += time_s
             transfer.time_s += time_s
             last_s += time_s if last_s and not is_gather else 0
@@ -210,11 +204,7 @@ class Activities:
         before = resharding.steps[0].before if resharding.steps else resharding.policy.storage
         after = resharding.steps[-1].after if resharding.steps else before
         is_cast = is_gather and resharding.policy.residency.keeps_copy
-        dtypes = (
-            resharding.wire_dtype if is_cast else resharding.source.dtype,
-            resharding.wire_dtype,
-            resharding.result.dtype,
-        )
+        dtypes = (wire.dtype if is_cast else resharding.source.dtype, wire.dtype, resharding.result.dtype)
         transfer.device_s += pricing.transfer(meta, before, after, dtypes, bucket_bytes).copies_s
         return last_s
 
@@ -245,10 +235,8 @@ class Activities:
         for (source, target), values in chunks.crossings.items():
             if source == chunk and kind == ("forward", "backward")[target < source] and (source - target) % stages:
                 size = sum(self._pricing.size_bytes(v.meta, self._decisions.spec(space.held(v))) for v in values)
-                block, loads = (
-                    min(chunks.staging.starts[max(source, target)], len(space.blocks) - 1),
-                    defaultdict[str, float](float),
-                )
+                block = min(chunks.staging.starts[max(source, target)], len(space.blocks) - 1)
+                loads = defaultdict[str, float](float)
                 names = ("layout change", space.blocks[block].name, f"stage {source % stages} -> {target % stages}")
                 time_s = self._collective("send", 0, size, names, loads)
                 yield Activity("send", block, time_s, loads, time_s * (1 - self._cluster.overlap), last_s=time_s)
@@ -285,6 +273,12 @@ class Activities:
             for link, load_s in self._cluster.link_loads(kind, axis, size).items():
                 loads[link] += load_s
         return time_s
+
+    def _over_host_link(self, is_load: bool, size: int, subject: str, detail: str) -> tuple[str, float]:
+        """Enter a copy in the accounts, and return its link and its seconds."""
+        link, time_s = "to_device" if is_load else "to_host", size / self._cluster.host_bandwidth
+        self._count((link, 0, "offload", self._phase, subject, detail), size, time_s)
+        return link, time_s
 
     def _count(self, key: tuple[str, int, str, str, str, str], sent_bytes: float, time_s: float) -> None:
         entry = self._collectives[key]

@@ -255,9 +255,8 @@ class _Stage:
         total = (3 + stages * waits) * max(own, default=0)
         for value, spec in space.given.items():
             if value in space.direct:
-                total += (
-                    self._bytes(value, spec) * self._count * any(c % stages == stage for c in chunks.readers[value])
-                )
+                is_read = any(chunk % stages == stage for chunk in chunks.readers[value])
+                total += self._bytes(value, spec) * self._count * is_read
             elif value.backward or not space.signature.given[value].is_replicated:
                 total += self._bytes(value)
         for read, chunk in chunks.results.items():

@@ -36,7 +36,7 @@ class Activity:
     """When the host has updated the masters that a gather loads, from the start of a step."""
 
 
-class Done(NamedTuple):
+class Performed(NamedTuple):
     activity: Activity
     start_s: float
     end_s: float
@@ -63,7 +63,9 @@ class Rank:
         """When it has nothing left to do."""
         return max([self.now, self._free["cores"], *(end_s for end_s, _ in self._under_way.values())])
 
-    def run(self, activities: Sequence[Activity], occasions: Collection[str], log: list[Done] | None = None) -> None:
+    def run(
+        self, activities: Sequence[Activity], occasions: Collection[str], log: list[Performed] | None = None
+    ) -> None:
         """Most actions of a schedule repeat one from the same state of the clocks, and are not played again."""
         start_s, is_alone = self.now, not self._under_way and log is None
         key = (id(activities), occasions, *(round(max(free - start_s, 0), 9) for free in self._free.values()))
@@ -75,7 +77,7 @@ class Rank:
                 if activity.occasion in occasions:
                     begun_s, end_s = self._do(activity)
                     if log is not None and activity.time_s:
-                        log.append(Done(activity, begun_s, end_s))
+                        log.append(Performed(activity, begun_s, end_s))
             if is_alone and not self._under_way:
                 self._known[key] = (self.now - start_s, [free - start_s for free in self._free.values()])
         self.sent_s = max(self._free["send"], self.now)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from autopar.codegen.code import Code, Instruction, Register, Resharding
@@ -38,7 +39,7 @@ class LiveTensors:
     """It leaves out what all micro-batches share: kept weights, which it adds up, and the sums of gradients."""
 
     def __init__(self, target: Target, hints: Hints, has_totals: bool, accumulates: bool) -> None:
-        self._space, self._hints, self._is_cpu = target.space, hints, target.device.type == "cpu"
+        self._space, self._hints, self._device = target.space, hints, target.device.type
         self._has_totals, self._accumulates = has_totals, accumulates
         self.parts: dict[str, int] = defaultdict(int)
         self.kept_bytes = self._total = 0
@@ -117,26 +118,25 @@ class LiveTensors:
         return size
 
     def _scratch_bytes(self, instruction: Instruction) -> int:
-        def largest(registers: list[Register | None]) -> int:
+        def largest(registers: Sequence[Register | None]) -> int:
             return max((register.size_bytes(self._hints) for register in registers if register), default=0)
 
         if instruction.work is not None:
             return int(evaluate(instruction.work.scratch_bytes, self._hints))
         if instruction.option is not None and instruction.op is not None:
-            device_type = "cpu" if self._is_cpu else "cuda"
             option, mesh = instruction.tile or instruction.option, (*self._space.mesh, TILES)
-            return own_scratch(instruction.op.operator, option, mesh[: len(option.uses)], device_type, self._hints)
+            return own_scratch(instruction.op.operator, option, mesh[: len(option.uses)], self._device, self._hints)
         if instruction.step is not None:
             is_packed = self._packs(instruction.step.axis) and instruction.step.kind not in (*LOCAL_KINDS, "all_reduce")
             return largest([*instruction.inputs, *instruction.outputs]) if is_packed else 0
         reshardings = instruction.reshardings
         loaded = [s.source for s in reshardings if s.policy.offload and s.source.dtype != s.wire_dtype]
-        uncast = largest([*loaded]) if instruction.role == "gather" else 0  # Each is cast before the next is loaded.
+        uncast = largest(loaded) if instruction.role == "gather" else 0  # Each is cast before the next is loaded.
         return uncast + sum(self._staging_bytes(instruction, resharding) for resharding in reshardings)
 
     def _packs(self, axis: int) -> bool:
         """A few CPUs stream pieces to each other. More may take torch's collectives, as GPUs do."""
-        return not self._is_cpu or self._space.mesh[axis] > MAX_JOINED_RANKS
+        return self._device != "cpu" or self._space.mesh[axis] > MAX_JOINED_RANKS
 
     def _staging_bytes(self, instruction: Instruction, resharding: Resharding) -> int:
         """Casts, uploads, packed buckets, and the results of all steps but the last."""
@@ -155,7 +155,5 @@ class LiveTensors:
             staged += result.size_bytes({}) * (bool(resharding.steps) or source.dtype != result.dtype)
         if not any(self._packs(step.axis) for step in resharding.steps):
             return staged + is_cast * sizes[0]
-        is_packed = len(instruction.reshardings) > 1 or any(
-            needs_packing(m, self._space.mesh) for m in resharding.moves
-        )
+        is_packed = instruction.reshardings[1:] or any(needs_packing(m, self._space.mesh) for m in resharding.moves)
         return staged + (max(sizes) if is_packed else is_cast * sizes[0])

@@ -16,7 +16,7 @@ from autopar.plan.record import Span, StagePlan, TimedAction
 from autopar.planner.pricing import Pricing
 from autopar.planner.simulator.activities import Activities
 from autopar.planner.simulator.memory import Memory, loop_actions
-from autopar.planner.simulator.rank import Activity, Done, Rank
+from autopar.planner.simulator.rank import Activity, Performed, Rank
 from autopar.space.space import Decisions
 
 MOST_TURNS = 4000
@@ -27,7 +27,7 @@ class _Played(NamedTuple):
     """One call."""
 
     times: dict[Action, tuple[float, float]]
-    logs: dict[Action, list[Done]]
+    logs: dict[Action, list[Performed]]
     """Empty with several micro-batches."""
     end_s: float
 
@@ -70,7 +70,7 @@ class Timing:
         """A call that ``adds`` finds gradients of earlier ones, and one that ``defers`` leaves reductions to later."""
         activities, last = self.activities, self.activities.microbatches - 1
         ranks, arrivals = [Rank(self._is_ordered, awaits_update) for _ in self._actions], dict[Action, float]()
-        times, logs = dict[Action, tuple[float, float]](), dict[Action, list[Done]]()
+        times, logs = dict[Action, tuple[float, float]](), dict[Action, list[Performed]]()
         occasions = [
             ("always", *["first"] * (j == 0), *["adding"] * (adds or j > 0), *["reducing"] * (j == last and not defers))
             for j in range(last + 1)
