@@ -70,3 +70,7 @@ class Invocation(NamedTuple, Generic[Kind_co]):
     @property
     def shapes(self) -> Shapes:
         return tuple([leaf.shape for leaf in self.leaves])
+
+    @property
+    def floats(self) -> list[int]:
+        return [index for index, leaf in enumerate(self.leaves) if leaf.is_floating_point()]

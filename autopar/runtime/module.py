@@ -92,7 +92,7 @@ class ParallelModule(Wrapper):
 
     @property
     def graphs(self) -> tuple[fx.GraphModule, ...]:
-        """The generated code: for each compilation, forward and then the legs of backward."""
+        """The generated code: for each compilation, forward and then the segments of backward."""
         return tuple(dict.fromkeys(self._context.graphs))
 
     @property

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import copy
-import inspect
-from collections.abc import Callable, Collection, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -18,9 +17,10 @@ from autopar.ir.layout.spec import MeshShape
 from autopar.job.comm import agreement
 from autopar.job.comm.communicator import Comm
 from autopar.job.comm.turns import TurnRequest
+from autopar.runtime.batch.optional import RankCall, completed
 from autopar.runtime.batch.rows import Rows
 from autopar.runtime.batch.spec import BatchSpec, InputRoles, RankInputs
-from autopar.runtime.call import Invocation
+from autopar.runtime.call import CallKind, Invocation
 from autopar.runtime.context import ModelPart
 from autopar.runtime.interface import Request, Shapes
 
@@ -83,7 +83,7 @@ class Batcher:
         given = () if part.name else (options.batch_dims, options.pad)
         self._roles = InputRoles(part.module, part.context.compiler.input_hints(part.module), *given)
         self._verdicts: dict[Any, list[bool | None]] = {}
-        self._guesses: dict[Any, tuple[BatchSpec, int, int]] = {}
+        self._guess = lru_cache(_MAX_GUESSES)(self._guess_anew)
         self._forms: dict[int, tuple[Any, ...]] = {}
         """The names, kinds and arguments that any rank has told the others, by their digest."""
 
@@ -91,17 +91,18 @@ class Batcher:
         self,
         call: Invocation[Any],
         read: Callable[..., Invocation[Any]],
-        optional: Sequence[str] = (),
+        optional: Sequence[str] | None = None,
         turn: TurnRequest | None = None,
         is_checkpointed: bool = False,
     ) -> tuple[Invocation[Any], Batch | RankMismatchError | None]:
         """The call, with empty tensors for what only other ranks pass; and the batch, or why there is none.
 
         That is ``None`` if the others are elsewhere, and this rank has got its ``turn`` to make the call alone.
+        ``optional`` names the inputs that some ranks lacked, once ``call`` has been completed with them.
         """
         names, comm = call.kind.names, self._comm
         try:
-            guess, code, form = self._guess(call)
+            guess, code, form = self._guess(call.kind, call.shapes)
         except AutoparError as error:
             raise agreement.fail(comm, error) from None
         is_exact = call.kind.key.options.keeps_rows_apart
@@ -117,7 +118,7 @@ class Batcher:
         if not said:
             return call, None
         low, high = said
-        if not (guess.ragged or optional or unsure) and low.form == high.form:
+        if optional is None and not (guess.ragged or unsure) and low.form == high.form:
             alike = guess if low.rest == high.rest else self._padded(call, guess) if low.rows else None
             if alike is not None:
                 counts = guess.counts * comm.size if low.rows == high.rows else comm.gather_objects(guess.counts[0])
@@ -128,7 +129,7 @@ class Batcher:
         self,
         call: Invocation[Any],
         read: Callable[..., Invocation[Any]],
-        optional: Sequence[str],
+        optional: Sequence[str] | None,
         guess: BatchSpec,
         unsure: Collection[int],
     ) -> tuple[Invocation[Any], Batch | RankMismatchError | None]:
@@ -143,22 +144,21 @@ class Batcher:
         code = agreement.digest(form)
         said = comm.gather_objects((code, None if code in self._forms else form, tuple(map(tuple, call.shapes)), sums))
         self._forms.update((code, form) for code, form, *_ in said if form)
-        told = [(*self._forms[code], RankInputs(*inputs)) for code, _, *inputs in said]
+        told = [RankCall._make([*self._forms[code], RankInputs(*inputs)]) for code, _, *inputs in said]
         if len(self._forms) > _MAX_GUESSES:
             self._forms.clear()
         try:
-            if len({tuple(theirs) for theirs, *_ in told}) > 1 and not optional:
-                arguments, optional = self._completed(call, told, guess.counts[0])
+            if optional is None and len({tuple(rank.names) for rank in told}) > 1:
+                arguments, optional = completed(call, told, self._roles, guess.counts[0])
                 return self.meet(read(*arguments), read, optional)
-            _require_same("arguments", [description for _, _, description, _ in told])
+            _require_same("arguments", [rank.description for rank in told])
             for index, name in enumerate(names):
-                _require_same(f"number of dimensions of {name}", [kinds[index][1] for _, kinds, _, _ in told])
-                _require_same(f"requires_grad of {name}", [kinds[index][2] for _, kinds, _, _ in told])
-            ranks = [inputs for *_, inputs in told]
-            floats = [index for index, leaf in enumerate(call.leaves) if leaf.is_floating_point()]
-            spec = self._roles.infer(names, ranks, optional, floats)
+                _require_same(f"number of dimensions of {name}", [rank.kinds[index][1] for rank in told])
+                _require_same(f"requires_grad of {name}", [rank.kinds[index][2] for rank in told])
+            ranks = [rank.inputs for rank in told]
+            spec = self._roles.infer(names, ranks, optional or (), call.floats)
             if not is_exact and comm.size > 1 and self._finds_tables(call, spec, ranks):
-                spec = self._roles.infer(names, ranks, optional, floats)
+                spec = self._roles.infer(names, ranks, optional or (), call.floats)
             if spec.padded and (name := self._counted_from_end(call)):
                 raise NoProof(f"Ranks pass different lengths, and {name} would count from the end of the padding.")
             if is_exact and spec.ragged:
@@ -171,9 +171,8 @@ class Batcher:
         """The batch of two ranks with the least and the greatest sizes, unless it takes every rank's to tell."""
         bounds = map(iter, self._comm.extremes([size for shape in call.shapes for size in shape]))
         ranks = [RankInputs(tuple(tuple(islice(sizes, len(shape))) for shape in call.shapes)) for sizes in bounds]
-        floats = [index for index, leaf in enumerate(call.leaves) if leaf.is_floating_point()]
         try:
-            spec = self._roles.infer(call.kind.names, ranks, (), floats)
+            spec = self._roles.infer(call.kind.names, ranks, (), call.floats)
         except RankMismatchError:
             return None
         if spec.dims != guess.dims or spec.ragged or self._counted_from_end(call):
@@ -204,7 +203,7 @@ class Batcher:
         for index in (index for index in spec.dims if verdicts.get(index, True) is not None):
             self._roles.tell(names[index], shapes[index], bool(verdicts.get(index, True)))
         if False in verdicts.values():
-            self._guesses.clear()
+            self._guess.cache_clear()
         return False in verdicts.values()
 
     def _holds_rows(self, call: Invocation[Any], dims: dict[int, int], shapes: Shapes, unsure: list[int]) -> Any:
@@ -227,77 +226,20 @@ class Batcher:
             return [None] * len(unsure)
 
     def own_rows(self, call: Invocation[Any]) -> int:
-        return self._guess(call)[0].counts[0]
+        return self._guess(call.kind, call.shapes)[0].counts[0]
 
     def _batch(self, names: Sequence[str], spec: BatchSpec) -> Batch:
         if len(spec.dims) < len(names) and self._roles.learn(names, spec):
-            self._guesses.clear()
+            self._guess.cache_clear()
         return Batch(self._comm, spec, tuple(map(tuple, spec.shapes)))
 
-    def _guess(self, call: Invocation[Any]) -> tuple[BatchSpec, int, int]:
+    def _guess_anew(self, kind: CallKind, shapes: Shapes) -> tuple[BatchSpec, int, int]:
         """The batch if all ranks pass what this one does, and the digests of a ``_Count``."""
-        key = (call.kind, call.shapes)
-        if key not in self._guesses:
-            if len(self._guesses) >= _MAX_GUESSES:
-                self._guesses.clear()
-            found = self._roles.infer(call.kind.names, [RankInputs(call.shapes)])
-            sizes = [[n if d != found.dims.get(i) else None for d, n in enumerate(s)] for i, s in enumerate(key[1])]
-            forms = [found.dims.get(index, shape) for index, shape in enumerate(sizes)]
-            kind = (call.kind.description, call.kind.key.leaves, list(found.ragged))
-            self._guesses[key] = found, agreement.digest((kind, sizes)), agreement.digest((kind, forms))
-        return self._guesses[key]
-
-    def _completed(self, call: Invocation[Any], told: Sequence[Any], rows: int) -> tuple[Any, list[str]]:
-        """Every rank enters the optional inputs anew, so that they come in one order."""
-        own, arguments = dict(zip(call.kind.names, call.leaves, strict=True)), (call.args, call.kwargs)
-        examples: dict[str, Any] = {}
-        for names, kinds, _, inputs in told:
-            dims = self._roles.declared_dims(names, inputs.shapes)
-            examples.update((n, (kinds[i], inputs.shapes[i], dims.get(i))) for i, n in enumerate(names))
-        optional = [name for name in examples if any(name not in names for names, *_ in told)]
-        for name in optional:
-            if examples[name][2] is None and not self._roles.hint(name).is_zero_if_absent:
-                ranks = [name in names for names, *_ in told]
-                raise RankMismatchError(
-                    f"Ranks differ in the arguments: rank {ranks.index(True)} passes {name}, and rank "
-                    f"{ranks.index(False)} does not. If each rank has its own number of these, such as pictures, say "
-                    f'so with batch_dims={{"{name}": 0}}.'
-                )
-        for name in optional:
-            (dtype, _, needs), shape, dim = examples[name]
-            if self._roles.hint(name).is_zero_if_absent:
-                shape = next((x.shape for x in call.leaves if x.ndim == len(shape) and len(x) == rows), shape)
-            shape = [0 if d == dim else size for d, size in enumerate(shape)]
-            tensor = own[name] if name in own else torch.zeros(shape, dtype=dtype, requires_grad=needs)
-            arguments = self._with_argument(*arguments, name.split("."), tensor)
-        return arguments, optional or [""]
-
-    def _with_argument(self, args: Any, kwargs: Any, path: Sequence[str], tensor: Tensor) -> Any:
-        parameters = inspect.signature(self._part.module.forward).parameters.values()
-        positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-        if path[0] in positional[: len(args)]:
-            position = positional.index(path[0])
-            if len(path) > 1 or position < len(args) - 1:
-                return _with(args, [str(position), *path[1:]], tensor), kwargs
-            args = args[:-1]
-        return (_with(args, path[1:], tensor), kwargs) if path[0] == "args" else (args, _with(kwargs, path, tensor))
-
-
-def _with(holder: Any, path: Sequence[str], tensor: Tensor) -> Any:
-    """A copy of ``holder`` that has the tensor at this path."""
-    if not path:
-        return tensor
-    key, rest = path[0], path[1:]
-    if isinstance(holder, Mapping):
-        changed: Any = copy.copy(holder) if isinstance(holder, MutableMapping) else dict(holder)
-        changed[key] = _with(holder.get(key) if rest else changed.pop(key, None), rest, tensor)
-    elif hasattr(holder, "_replace"):
-        changed = holder._replace(**{key: _with(getattr(holder, key), rest, tensor)})
-    elif isinstance(holder, tuple | list):
-        changed = type(holder)(_with(x, rest, tensor) if str(i) == key else x for i, x in enumerate(holder))
-    elif (changed := copy.copy(holder)) is not None:
-        object.__setattr__(changed, key, _with(getattr(holder, key, None), rest, tensor))
-    return changed
+        found = self._roles.infer(kind.names, [RankInputs(shapes)])
+        sizes = [[n if d != found.dims.get(i) else None for d, n in enumerate(s)] for i, s in enumerate(shapes)]
+        forms = [found.dims.get(index, shape) for index, shape in enumerate(sizes)]
+        rest = (kind.description, kind.key.leaves, list(found.ragged))
+        return found, agreement.digest((rest, sizes)), agreement.digest((rest, forms))
 
 
 def _with_counts(guess: BatchSpec, alike: BatchSpec, counts: Sequence[int]) -> BatchSpec:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +12,8 @@ import torch
 from torch import Tensor
 
 from autopar.base.compat import autograd
-from autopar.ir.layout.spec import MeshShape, ShardingSpec
+from autopar.ir.layout.sizes import piece_length
+from autopar.ir.layout.spec import MeshShape
 from autopar.job.comm.communicator import Comm
 from autopar.runtime.batch.spec import BatchSpec
 from autopar.state.parameters import gradients
@@ -46,7 +46,7 @@ class Rows:
 
     @property
     def even(self) -> tuple[int, ...]:
-        return _even_counts(sum(self.given), self.mesh)
+        return even_counts(sum(self.given), self.mesh)
 
     def to_even(self, x: Tensor, dim: int, outer: int = 1, inner: int = 1) -> Tensor:
         return self._move(x, self._ways[0], dim, outer, inner) if self._ways else x
@@ -63,9 +63,8 @@ class Rows:
 
     def join(self, x: Tensor, dim: int, outer: int = 1, inner: int = 1) -> Tensor:
         """Every rank's rows, on every rank."""
-        mine = x.unflatten(dim, (outer, self.given[self.comm.index], inner)).movedim(dim + 1, 0)
-        rows = self.comm.gather_rows(mine, self.given)
-        return rows.movedim(0, dim + 1).flatten(dim, dim + 2).contiguous()
+        own = rows_first(x, (dim, outer, inner), self.given[self.comm.index])
+        return rows_back(self.comm.gather_rows(own, self.given), dim)
 
     def own(self, x: Tensor, dim: int, outer: int = 1, inner: int = 1) -> Tensor:
         """This rank's rows, from all of the program's."""
@@ -96,10 +95,9 @@ class Rows:
         return torch.from_numpy(numbers).to(self.comm.device, non_blocking=True) if self.order else slice(None)
 
     def _move(self, x: Tensor, way: _RowExchange, dim: int, outer: int, inner: int) -> Tensor:
-        before, after = x.shape[:dim], x.shape[dim + 1 :]
-        rows = x.reshape(*before, outer, sum(way.sent), inner, *after).movedim(dim + 1, 0)[way.leaving]
+        rows = rows_first(x, (dim, outer, inner), sum(way.sent))[way.leaving]
         rows = self.comm.exchange_rows(rows.contiguous(), way.sent, way.received)[way.staying]
-        return rows.movedim(0, dim + 1).reshape(*before, outer * len(rows) * inner, *after).contiguous()
+        return rows_back(rows, dim)
 
 
 def comes_from_local_batch(tensor: Tensor) -> bool:
@@ -122,9 +120,22 @@ def comes_from_local_batch(tensor: Tensor) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _even_counts(total: int, mesh: MeshShape) -> tuple[int, ...]:
-    spec = ShardingSpec.split(1, 0, range(len(mesh)))
-    return tuple(spec.local_shape((total,), mesh, place)[0] for place in product(*map(range, mesh)))
+def even_counts(rows: int, counts: tuple[int, ...]) -> tuple[int, ...]:
+    """The length of each piece, if the rows are cut by each of these counts in turn, as by a mesh's axes."""
+    lengths = [rows]
+    for count in counts:
+        lengths = [piece_length(length, count, index) for length in lengths for index in range(count)]
+    return tuple(lengths)
+
+
+def rows_first(x: Tensor, place: tuple[int, int, int], count: int) -> Tensor:
+    """With its ``count`` rows as a new first dimension. ``place`` is theirs, and the factors outside and inside."""
+    dim, outer, inner = place
+    return x.reshape(*x.shape[:dim], outer, count, inner, *x.shape[dim + 1 :]).movedim(dim + 1, 0)
+
+
+def rows_back(rows: Tensor, dim: int) -> Tensor:
+    return rows.movedim(0, dim + 1).flatten(dim, dim + 2).contiguous()
 
 
 class _Join(torch.autograd.Function):

@@ -16,7 +16,7 @@ _SAMPLE_SIZE = 4093
 _DIGEST_BITS, _COUNT_BITS = 32, 24
 
 
-class _Sample(NamedTuple):
+class _Excerpt(NamedTuple):
     values: dict[str, Tensor]
     """On the host, by the topic under which ranks compare them."""
     copied: torch.cuda.Event | None
@@ -30,11 +30,11 @@ class DataCheck:
 
     def __init__(self, comm: Comm) -> None:
         self._comm, self._calls = comm, 0
-        self._waiting: list[_Sample] = []
+        self._waiting: list[_Excerpt] = []
         self._arrived = 0
         """How many of those every rank had at the last meeting."""
-        self._due: list[_Sample] = []
-        self._new: list[_Sample] = []
+        self._due: list[_Excerpt] = []
+        self._new: list[_Excerpt] = []
 
     def message(self, inputs: Mapping[str, Tensor]) -> int:
         """A digest of the samples that are due, and the number of further ones that this rank has."""
@@ -42,9 +42,9 @@ class DataCheck:
         if inputs and self._comm.size > 1:
             values = {topic: self._sample(x) for topic, x in inputs.items() if x.layout == torch.strided}
             if self._comm.device.type == "cuda":
-                self._new = [_Sample(values, torch.cuda.current_stream().record_event())]
+                self._new = [_Excerpt(values, torch.cuda.current_stream().record_event())]
             else:
-                self._due = [_Sample(values, None)]
+                self._due = [_Excerpt(values, None)]
         further = self._waiting[self._arrived :]
         ready = next((n for n, each in enumerate(further) if each.copied and not each.copied.query()), len(further))
         sums = tuple([agreement.checksum(x) for sample in self._due for x in sample.values.values()])

@@ -53,7 +53,7 @@ class InputRoles:
         batch_dims: Mapping[str, int | None] | None = None,
         pad: Mapping[str, float] | None = None,
     ) -> None:
-        self._module, self._hints, self._batch_dims, self._pad = module, hints, batch_dims or {}, pad or {}
+        self.module, self._hints, self._batch_dims, self._pad = module, hints, batch_dims or {}, pad or {}
         self._with_rows: set[str] = set()
         """Inputs that have differed among ranks, or that the graph pairs with such a one."""
         self._ragged: set[str] = set()
@@ -88,7 +88,7 @@ class InputRoles:
         return found
 
     def _misspelt(self, key: str, names: Sequence[str]) -> str | None:
-        arguments = inspect.signature(self._module.forward).parameters
+        arguments = inspect.signature(self.module.forward).parameters
         if key.partition(".")[0] in arguments or key in self._ragged or self.hint(key, 2) != InputHint():
             return None
         is_open = any("." in name for name in names) or any(p.kind is p.VAR_KEYWORD for p in arguments.values())

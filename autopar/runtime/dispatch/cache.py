@@ -20,6 +20,8 @@ class RunAsPython(NamedTuple):
     warns: bool = True
     is_local: bool = False
     """It must run on each rank's own rows, whatever ``fallback`` says."""
+    is_alone: bool = False
+    """Only some ranks make it."""
 
 
 @dataclass

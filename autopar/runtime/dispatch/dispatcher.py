@@ -34,7 +34,6 @@ from autopar.state.parameters import masters
 
 _ATTEMPTS = 4
 """How often ranks try to make one batch of their own calls of a child, if they never succeed."""
-_ALONE = RunAsPython("The other ranks do not make this call.", warns=False, is_local=True)
 _MAX_CHECKPOINTS = 256
 
 
@@ -137,7 +136,8 @@ class Dispatcher:
             call, batch, target = route = self._route(given, is_real=True)
             if not options.is_nested:
                 self.context.meter.met(call, batch.shapes if batch else None)
-                if target is not _ALONE and (warning := self.context.meter.tell_ranks(self.context.has_run_python)):
+                is_alone = isinstance(target, RunAsPython) and target.is_alone
+                if not is_alone and (warning := self.context.meter.tell_ranks(self.context.has_run_python)):
                     self.context.warn_once("slow", warning)
             if isinstance(target, Selection):
                 target = self._check_identities(target, given, (args, kwargs))
@@ -201,7 +201,7 @@ class Dispatcher:
             return _Route(call, None, self._selector.select(call, None, is_real=is_real))
         call, batch = self._meet(call, is_real=is_real)
         if batch is None:
-            return _Route(call, None, _ALONE)
+            return _Route(call, None, RunAsPython("It is made alone.", warns=False, is_local=True, is_alone=True))
         if not isinstance(batch, RankMismatchError):
             self._has_batched = True
             if objection := self._padding.known_objection(call, batch):
@@ -296,7 +296,7 @@ class Dispatcher:
         self, given: Invocation[CacheEntry], route: _Route, why: RunAsPython, gatherer: gathered.Gatherer | None
     ) -> Any:
         part, entry, options = self.part, route.call.kind, route.call.kind.key.options
-        if why is _ALONE:
+        if why.is_alone:
             if gatherer:
                 return self.fallback.run_nested(gatherer, part, options.method, given.args, given.kwargs)
             self.context.has_run_python = self.context.ran_locally = True

@@ -148,7 +148,7 @@ class CompiledCall:
         self.shapes: Shapes = tuple(
             tuple(evaluate(size, joint.hints) for size in n.meta["value"].shape) for n in trace.inputs
         )
-        self._bindings: dict[Shapes, Binding | None] = {}
+        self.bind = functools.lru_cache(_MAX_BINDINGS)(self._bind)
         self.sizes = functools.lru_cache(_MAX_BINDINGS)(lambda values: program.sizes(dict(values)))
         self.rounding = Rounding()
         self._peaks: dict[tuple[int, ...], int] = {}
@@ -269,14 +269,6 @@ class CompiledCall:
             self.is_published = True
             self.part.context.publish(self.result, self.part.name)
 
-    def bind(self, shapes: Shapes) -> Binding | None:
-        """``None`` if the trace does not cover the shapes, or the plan's budget does not."""
-        if shapes not in self._bindings:
-            if len(self._bindings) >= _MAX_BINDINGS:
-                del self._bindings[next(iter(self._bindings))]
-            self._bindings[shapes] = self._bind(shapes)
-        return self._bindings[shapes]
-
     def packed_peak_bytes(self, values: Hints) -> int:
         """An upper bound, which is tight near the budget. Few are simulated, although sizes change at every call."""
         hints = self.trace.joint.hints
@@ -294,6 +286,7 @@ class CompiledCall:
         return self._peaks[above]
 
     def _bind(self, shapes: Shapes) -> Binding | None:
+        """``None`` if the trace does not cover the shapes, or the plan's budget does not."""
         values, hints, peak_bytes = self.trace.bind(shapes), self.trace.joint.hints, self.plan.peak_memory
         if values is None:
             return None

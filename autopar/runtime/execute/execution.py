@@ -55,8 +55,6 @@ class Status(Enum):
 
 @dataclass
 class _RunningBackward:
-    """The one that is running."""
-
     compiled: CompiledCall
     defers: bool
     groups_done: int = 0
@@ -79,6 +77,7 @@ class CallState:
     _backward: _RunningBackward
     _output_kinds: list[tuple[torch.Size, torch.dtype]]
     _has_input_gradients: bool
+    _saved_bytes: int | None
 
     def __init__(self, binding: Binding, rows: Rows | None, seed: int, recompile: Recompile) -> None:
         self.binding, self.compiled, self.rows, self.part = binding, binding.compiled, rows, binding.compiled.part
@@ -103,6 +102,11 @@ class CallState:
     @property
     def is_spent(self) -> bool:
         return self.status is Status.SPENT and not self.tangents
+
+    @property
+    def _is_used_up(self) -> bool:
+        """No backward can start any more."""
+        return bool(self._used) and not self._open_losses
 
     def forward(self, leaves: Sequence[Tensor]) -> list[Tensor]:
         with torch.no_grad(), self._no_autocast():
@@ -132,13 +136,13 @@ class CallState:
             saved = storages(held_in(state)) if saved is None else saved
             if output.untyped_storage().data_ptr() in saved:
                 self._saved_outputs.append((output.detach(), version_of(output)))
-        self.input_bytes, self._saved_bytes = snapshot.size_bytes(outputs), -1
+        self.input_bytes, self._saved_bytes = snapshot.size_bytes(outputs), None
         self.part.context.backlog.add(self)
 
     def saved_bytes(self) -> int:
         if self.status is not Status.SAVED:
             return 0
-        if self._saved_bytes < 0:
+        if self._saved_bytes is None:
             lasting = storages(chain(*map(copies.with_copy, self.tensors), self._snapshot.copies()))
             self._saved_bytes = sum(n for at, n in storages(held_in(self._state)).items() if at not in lasting)
         return self._saved_bytes
@@ -196,7 +200,7 @@ class CallState:
         if not autograd.backward_retains_graph():
             self._used |= roots
             self._open_losses -= self.compiled.behind(roots)
-        if self._used and not self._open_losses:
+        if self._is_used_up:
             self._snapshot.clear()
             self.input_bytes = 0
         autograd.after_backward(self._end_backward)
@@ -211,7 +215,7 @@ class CallState:
             raise BackwardError(
                 "The model was compiled again between this forward and its backward. Run forward again."
             )
-        if self.status is Status.RELEASED or roots & self._used or (self._used and not self._open_losses):
+        if self.status is Status.RELEASED or roots & self._used or self._is_used_up:
             raise BackwardError(
                 "Trying to backward through the graph a second time: its saved tensors have been freed. "
                 "Pass retain_graph=True to the first backward, or add the losses and call backward once."
@@ -295,7 +299,7 @@ class CallState:
         return results
 
     def can_serve(self) -> bool:
-        is_open = self.status not in (Status.RELEASED, Status.RUNNING) and not (self._used and not self._open_losses)
+        is_open = self.status not in (Status.RELEASED, Status.RUNNING) and not self._is_used_up
         return is_open and autograd.in_backward() and autograd.backward_reaches_all_leaves()
 
     @torch.no_grad()
@@ -338,7 +342,7 @@ class CallState:
             with torch.no_grad():  # torch.autograd.grad may have skipped groups, whose collectives are under way.
                 self._advance(len(self._backward.compiled.program.gradients))
             self.status, self._state = Status.SPENT if self._used else Status.DROPPED, {}
-            if self._used and not self._open_losses:
+            if self._is_used_up:
                 self._release()
         self.part.context.rejoin()
         if self.part.deferral.is_allowed:

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from autopar.ir.layout.convert import moves
-from autopar.ir.layout.sizes import Hints, Size, evaluate, piece_length
+from autopar.ir.layout.sizes import Hints, Size, evaluate
 from autopar.ir.layout.spec import Factor, ShardingSpec
 from autopar.ir.pipeline import MICROBATCH, Boundary, Place
 from autopar.ir.program import Program
 from autopar.job.comm.communicator import Comm
 from autopar.job.comm.pieces import piece, piece_shape
+from autopar.runtime.batch.rows import even_counts, rows_back, rows_first
+from autopar.state.tensors.conversion import convert
 
 
 class Routing:
@@ -26,7 +26,7 @@ class Routing:
         pipeline, stages = program.pipeline, program.pipeline.stages
         self.program, self.comm, self._stages, self._width = program, comm, stages, comm.size // stages
         self._rows: int = evaluate(pipeline.rows, values) or 0
-        self.count = max(sum(map(bool, _lengths(self._rows, [pipeline.microbatches]))), 1)
+        self.count = max(sum(map(bool, even_counts(self._rows, (pipeline.microbatches,)))), 1)
         """Of the micro-batches that have rows."""
         self._values = {None: {**values, MICROBATCH: 0}} | {
             j: {**values, **dict(widths[j] if widths else ()), MICROBATCH: j} for j in range(self.count)
@@ -40,9 +40,9 @@ class Routing:
 
     def _find_routes(self, microbatches: int) -> None:
         comm, own = self.comm, self.comm.index % self._width
-        counts = torch.tensor(_lengths(self._rows, (microbatches, *comm.shape[self._stages > 1 :])), device="cpu")
+        counts = torch.tensor(even_counts(self._rows, (microbatches, *comm.shape[self._stages > 1 :])), device="cpu")
         self._own_counts = counts.view(microbatches, -1)[:, own].tolist()
-        callers = torch.repeat_interleave(torch.tensor(_lengths(self._rows, comm.shape), device="cpu"))
+        callers = torch.repeat_interleave(torch.tensor(even_counts(self._rows, comm.shape), device="cpu"))
         workers = torch.repeat_interleave(counts) % self._width
         mine = workers[callers == comm.index]
         self._by_worker = mine.argsort(stable=True).to(comm.device)
@@ -70,24 +70,24 @@ class Routing:
     def scatter(self, end: Boundary, x: Tensor) -> Sequence[Tensor]:
         """Each micro-batch's piece of the caller's rows, on the stages that read them."""
         place, stages = self.numbers(end.place or ()), {chunk % self._stages for chunk in end.chunks}
-        rows = _rows_first(x, place, len(self._by_worker))[self._by_worker]
+        rows = rows_first(x, place, len(self._by_worker))[self._by_worker]
         rows = rows if len(stages) == 1 else rows.repeat(len(stages), *[1] * (rows.ndim - 1))
         rows = self.comm.exchange_rows(rows, self._with_workers(stages), self._with_callers(stages))
         return (
-            [_rows_back(part, place) for part in rows.split(self._own_counts)] if self.program.stage in stages else ()
+            [rows_back(part, place[0]) for part in rows.split(self._own_counts)] if self.program.stage in stages else ()
         )
 
     def collect(self, end: Boundary, pieces: list[Tensor]) -> Tensor:
         """The caller's rows, from the pieces on the stage that makes them."""
         place, shape = self.numbers(end.place or ()), list(self.numbers(end.meta.shape))
         shape[place[0]], stages = 0, [end.chunks[0] % self._stages]
-        parts = [_rows_first(part, place, count) for part, count in zip(pieces, self._own_counts, strict=False)]
+        parts = [rows_first(part, place, count) for part, count in zip(pieces, self._own_counts, strict=False)]
         blank = torch.empty(shape, dtype=end.meta.dtype, device=self.comm.device)
-        rows = torch.cat(parts) if parts else _rows_first(blank, place, 0)
+        rows = torch.cat(parts) if parts else rows_first(blank, place, 0)
         del parts, pieces[:]
         rows = self.comm.exchange_rows(rows, self._with_callers(stages), self._with_workers(stages))
         rows = rows[self._back]
-        return _rows_back(rows, place)
+        return rows_back(rows, place[0])
 
     def whole(self, end: Boundary, x: Tensor) -> Tensor:
         """The whole of a tensor that the caller passed."""
@@ -104,8 +104,7 @@ class Routing:
         for spec in (source, target):
             dims = tuple(tuple(Factor(self.numbers([size])[0], axes) for size, axes in dim) for dim in spec.dims)
             specs.append(ShardingSpec(dims, spec.partial, spec.stages))
-        for move in moves(self.numbers(end.meta.shape), *specs, self.comm.shape, self.comm.coordinate):
-            x = self.comm.move(x, *move)
+        x = convert(x, self.numbers(end.meta.shape), specs[0], specs[1], self.comm)
         return x.clone() if x.untyped_storage().nbytes() > x.nbytes else x
 
     def _with_workers(self, stages: Collection[int]) -> list[int]:
@@ -113,20 +112,3 @@ class Routing:
 
     def _with_callers(self, stages: Collection[int]) -> list[int]:
         return self._from_callers if self.program.stage in stages else [0] * self.comm.size
-
-
-def _lengths(rows: int, counts: Sequence[int]) -> list[int]:
-    lengths = [rows]
-    for count in counts:
-        lengths = [piece_length(length, count, index) for length in lengths for index in range(count)]
-    return lengths
-
-
-def _rows_first(x: Tensor, place: tuple[int, int, int], count: int) -> Tensor:
-    dim, outer, inner = place
-    return x.reshape(*x.shape[:dim], outer, count, inner, *x.shape[dim + 1 :]).movedim(dim + 1, 0)
-
-
-def _rows_back(rows: Tensor, place: tuple[int, int, int]) -> Tensor:
-    dim, x = place[0], rows.movedim(0, place[0] + 1)
-    return x.reshape(*x.shape[:dim], math.prod(x.shape[dim : dim + 3]), *x.shape[dim + 3 :]).contiguous()
