@@ -213,10 +213,12 @@ def _request(model: nn.Module, example_inputs: Inputs, options: Options, size: i
         for leaf, shape in zip(leaves, spec.shapes, strict=True)
     ]
     args, kwargs = tree.unflatten(structure, metas)
-    request = Request(model, "", args, kwargs, options.batch == "global", spec.dims, frozenset())
-    return dataclasses.replace(
-        request, outputs=options.outputs, sample=take_sample(leaves, spec.dims, None, None)
-    ), spec
+    is_whole, sample = options.batch == "global", take_sample(leaves, spec.dims, None, None)
+    ragged = {} if is_whole else spec.ragged_dims
+    request = Request(
+        model, "", args, kwargs, is_whole, spec.dims, ragged=ragged, outputs=options.outputs, sample=sample
+    )
+    return request, spec
 
 
 def _is_real(where: Where) -> bool:

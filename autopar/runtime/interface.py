@@ -84,7 +84,9 @@ class Request:
     is_whole: bool
     """Every rank passes and gets whole tensors, whatever the ``batch`` option says."""
     rows: Mapping[int, int]
-    dynamic: AbstractSet[tuple[int, int]]
+    """The dimension of each input that holds the batch's rows."""
+    dynamic: AbstractSet[tuple[int, int]] = frozenset()
+    """The inputs and dimensions whose sizes stay symbols."""
     ragged: Mapping[int, int] = field(default_factory=dict)
     """Like ``rows``, for the inputs of which each rank passes its own number of entries."""
     storage: Storage = field(default_factory=dict)

@@ -69,6 +69,26 @@ def test_under_other_layouts():
         _train(plain, model, [4, 0, 1, 0, 2], [2, 1, 1, 1])
 
 
+@ranks(2)
+def test_an_evaluation_may_come_first():
+    """It also compiles for training, and that compilation serves a step with the same sizes."""
+    plain, model = twins(Captioner(), batch="local", batch_dims={"pictures": 0}, strategy="zero3")
+    tokens = (torch.arange(LENGTH) >= 2 * torch.tensor([2, 1, 0, 2])[:, None]).long()
+    with torch.no_grad():
+        model(own(tokens, [2, 2]), own(data(5, PIXELS), [3, 2]))
+    _train(plain, model, [2, 1, 0, 2], [2, 2], needs_gradient=False)
+
+
+@ranks(2)
+def test_solve_shares_them_out_as_compile_does():
+    options = {"batch": "local", "batch_dims": {"pictures": 0}, "strategy": "ddp"}
+    inputs = (torch.arange(LENGTH) >= 2 * torch.tensor([2, 1])[:, None]).long(), data(3, PIXELS)
+    _, model = twins(Captioner(), **options)
+    solved = autopar.solve(Captioner(), model.mesh, inputs, tune=1, **options)
+    model(*inputs)
+    assert solved.comm_bytes == model.plan.comm_bytes and solved.measured_step_time
+
+
 class Picking(Captioner):
     def forward(self, tokens, pictures):
         places = (tokens == 0).flatten().cumsum(0).view_as(tokens) - 1

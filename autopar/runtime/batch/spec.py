@@ -42,6 +42,10 @@ class BatchSpec:
     unproven: set[tuple[int, int]] = field(default_factory=set)
     """Those of them that are padded without the user's word, so that the graph must show it to be harmless."""
 
+    @property
+    def ragged_dims(self) -> dict[int, int]:
+        return {index: dim for index, (dim, _) in self.ragged.items()}
+
 
 class InputRoles:
     """What the options and earlier calls say about a module's inputs. That is the same on all ranks."""
@@ -158,7 +162,7 @@ class InputRoles:
         elif not is_equal:
             what = "length" if len(set(shapes)) > 1 else "values"
             raise RankMismatchError(
-                f"Ranks differ in the {what} of {name}: {_contrast(shapes if what == 'length' else sums)}. With batch="
+                f"Ranks differ in the {what} of {name}: {contrast(shapes if what == 'length' else sums)}. With batch="
                 '"local" an input that holds no rows must be equal on all ranks. If it holds rows, or a count of its '
                 f'own such as pictures, give their dimension in `batch_dims`: {{"{name}": 0}}.'
             )
@@ -213,7 +217,7 @@ def _pad(found: BatchSpec, index: int, name: str, ranks: Sequence[RankInputs], f
         if fill is None and len({shape[dim] for shape in filled}) > 1:
             texts = [", ".join("rows" if d == joined else str(n) for d, n in enumerate(shape)) for shape in shapes]
             raise RankMismatchError(
-                f"Ranks differ in the length of {name}: {_contrast([f'({text})' for text in texts])}. Pad it by "
+                f"Ranks differ in the length of {name}: {contrast([f'({text})' for text in texts])}. Pad it by "
                 f'passing the value that fills it to compile: pad={{"{name}": 0}}. If the rows are in another '
                 'dimension, say so in `batch_dims`. With fallback="local", each rank runs its own rows as they are.'
             )
@@ -234,6 +238,6 @@ def _unproven(
     }
 
 
-def _contrast(values: Sequence[object]) -> str:
+def contrast(values: Sequence[object]) -> str:
     rank = next(rank for rank, value in enumerate(values) if value != values[0])
     return f"{values[0]} on rank 0, but {values[rank]} on rank {rank}"

@@ -145,7 +145,7 @@ class Selector:
             self._compare_data(call, batch)
         if found is None:
             entry.dynamic |= batch.spec.varying if batch else set()
-            entry.ragged = {index: dim for index, (dim, _) in batch.spec.ragged.items()} if batch else {}
+            entry.ragged = batch.spec.ragged_dims if batch else {}
             try:
                 sample = functools.partial(take_sample, call.leaves, dims, self._comm, batch)
                 with self._context.compiler.having(call.leaves, batch):
@@ -244,6 +244,7 @@ class Selector:
         modes = Modes(self._part.module, self._comm.device)
         with suppress(AutoparError), modes.restored(training=not entry.key.is_training):
             training = self.entry(entry.key._replace(has_grad=True, is_training=True))
+            training.ragged = entry.ragged
             compilation.for_entry(self._part, training, dims, shapes, ties, keeps_shards=False, sample=sample)
             return True
         return False
