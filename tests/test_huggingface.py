@@ -9,7 +9,6 @@ from torch.utils.flop_counter import FlopCounterMode
 import autopar
 from autopar.capture import Settings
 from autopar.frontends.check import check_here
-from autopar.frontends.check.train import cpu_mesh
 from autopar.frontends.compiler import optimized_trace
 from bench.sweep_models import build
 from tests.capture.replay import assert_matches
@@ -78,7 +77,7 @@ def test_a_cache_that_is_passed_in_is_filled():
 
 
 def _shares(shape, names, strategies):
-    mesh, ranks = cpu_mesh(shape), torch.Size(shape).numel()
+    mesh, ranks = autopar.init_mesh(shape), torch.Size(shape).numel()
     for name in names:
         for strategy in strategies:
             torch.manual_seed(0)

@@ -22,7 +22,7 @@ from torch.nn.modules.module import (
 )
 
 from autopar.base.compat.modules import own_parameters
-from autopar.base.errors import CheckpointError, OptionError, RankMismatchError
+from autopar.base.errors import CheckpointError, OptionError
 from autopar.frontends.integrations.pretrained.adapters import keep_adapters_whole
 from autopar.frontends.integrations.pretrained.export import redirect_saving
 from autopar.frontends.integrations.pretrained.slices import SliceReader
@@ -164,7 +164,9 @@ def _distribute(everything: nn.Module, placer: _WeightPlacer) -> list[nn.Paramet
         for name, parameter in own_parameters(module).items()
         if parameter is not None and not nn.parameter.is_lazy(parameter)
     ]
-    _check_equal_on_ranks([f"{type(m).__name__}.{name} of shape {tuple(p.shape)}" for m, name, p in slots], placer.comm)
+    built = (f"{type(module).__name__}.{name} of shape {tuple(p.shape)}" for module, name, p in slots)
+    view = {f"parameter number {number} under init_sharded": text for number, text in enumerate(built, 1)}
+    agreement.require_equal(placer.comm, {"step": "ending init_sharded", **view})
     successors: dict[int, Any] = {}
     for module, name, old in slots:
         if id(old) not in successors:
@@ -218,14 +220,3 @@ class _WeightPlacer:
                 except OSError as error:
                     raise CheckpointError(f"{error}. Keep the files until the init_sharded block ends.") from error
                 bar.update(local_of(parameter).nbytes)
-
-
-def _check_equal_on_ranks(ours: list[str], comm: Comm) -> None:
-    first = comm.broadcast_object(ours)
-    pairs = zip([*first, "nothing"], [*ours, "nothing"], strict=False)
-    for rank, pair in enumerate(comm.gather_objects(next((pair for pair in pairs if pair[0] != pair[1]), None))):
-        if pair:
-            raise RankMismatchError(
-                f"Under init_sharded, rank 0 built {pair[0]} where rank {rank} built {pair[1]}. "
-                "Build the same model on all ranks."
-            )

@@ -7,7 +7,6 @@ from torch.utils.checkpoint import checkpoint
 
 import autopar
 from autopar.frontends.check import check_here
-from autopar.frontends.check.train import cpu_mesh
 from tests.capture.small import Small, rows
 from tests.capture.test_mutation import VIEWS
 from tests.ranks import on_ranks
@@ -41,7 +40,9 @@ def _train():
         assert 1 <= len(result.plans) <= 3 and all("linear.weight" in plan.params for plan in result.plans)
 
     plain = Small(_validated)
-    model = autopar.compile(Small(_validated), cpu_mesh((2,)), strategy="zero3", batch="local", cluster=cluster)
+    model = autopar.compile(
+        Small(_validated), autopar.init_mesh((2,)), strategy="zero3", batch="local", cluster=cluster
+    )
     own = rows().chunk(2)[torch.distributed.get_rank()]
     (model(own) + 3 * model.aux).backward()
     (plain(rows()) + 3 * plain.aux).backward()

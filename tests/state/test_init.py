@@ -102,7 +102,7 @@ def on_some_ranks(shape):
         model = nn.Linear(6, 8)
         raise KeyError
     assert model.weight.tolist() == [] and type(nn.Linear(6, 8).weight) is nn.Parameter
-    with pytest.raises(autopar.RankMismatchError, match=r"rank 2 built Linear.weight"), autopar.init_sharded(mesh):
+    with pytest.raises(autopar.RankMismatchError, match=r"but Linear.weight .* on rank 2"), autopar.init_sharded(mesh):
         model = nn.Linear(6, 8 + (dist.get_rank() == 2))
 
 

@@ -20,7 +20,7 @@ from autopar.base.errors import AutoparError
 
 Key: TypeAlias = tuple[str, str]
 """A kind, such as ``"gradient"``, and a name."""
-Snapshot: TypeAlias = dict[Key, Tensor | None]
+StepTensors: TypeAlias = dict[Key, Tensor | None]
 
 _NOISE_MARGIN = 10
 _FLOOR_CAP = 1e-5
@@ -46,7 +46,7 @@ def is_inexact(tensor: Tensor) -> bool:
 
 @dataclass
 class Comparator:
-    """Compares snapshots, and remembers the largest relative error that it let pass."""
+    """Compares the tensors of each step, and remembers the largest relative error that it let pass."""
 
     tolerance: float
     noise: Callable[[], Mapping[Key, float]]
@@ -54,7 +54,7 @@ class Comparator:
     worst_error: float = 0.0
     worst_name: str = ""
 
-    def first_difference(self, actual: Snapshot, expected: Snapshot) -> tuple[int, str] | None:
+    def first_difference(self, actual: StepTensors, expected: StepTensors) -> tuple[int, str] | None:
         """The position in ``expected`` of the first tensor that differs, and a sentence about it."""
         for position, key in enumerate([*expected, *(key for key in actual if key not in expected)]):
             if key not in actual or key not in expected:
@@ -65,8 +65,8 @@ class Comparator:
                 return position, f"{_describe(key)} {reason}"
         return None
 
-    def _reason(self, key: Key, actual: Tensor | None, snapshot: Snapshot) -> str:
-        expected = snapshot[key]
+    def _reason(self, key: Key, actual: Tensor | None, reference: StepTensors) -> str:
+        expected = reference[key]
         if actual is None or expected is None:
             missing, present = ("on the ranks", "in one process")[:: 1 if actual is None else -1]
             return "" if actual is expected else f"is None {missing} but not {present}"
@@ -80,7 +80,7 @@ class Comparator:
             if error > self.worst_error * size:
                 self.worst_error, self.worst_name = error / size, _describe(key)
             return ""
-        scale = _largest_rms(snapshot, key[0]) * math.sqrt(expected.numel())
+        scale = _largest_rms(reference, key[0]) * math.sqrt(expected.numel())
         if error <= self.tolerance * size + _FLOOR_CAP * scale:
             floor = _NOISE_MARGIN * self.noise().get(key, 0.0) if size else _FLOOR_OF_EXACT_ZERO * scale
             if error <= self.tolerance * size + floor:
@@ -104,8 +104,8 @@ def _plain_norm(tensor: Tensor) -> float:
     return float(torch.linalg.vector_norm(tensor, dtype=torch.promote_types(tensor.dtype, torch.float64)))
 
 
-def _largest_rms(snapshot: Snapshot, kind: str) -> float:
-    tensors = [t for (other, _), t in snapshot.items() if other == kind and t is not None and is_inexact(t)]
+def _largest_rms(reference: StepTensors, kind: str) -> float:
+    tensors = [t for (other, _), t in reference.items() if other == kind and t is not None and is_inexact(t)]
     return max(_norm(tensor) / math.sqrt(max(tensor.numel(), 1)) for tensor in tensors)
 
 

@@ -16,15 +16,16 @@ from torch.distributed.tensor import DTensor
 
 from autopar.base.errors import OptionError
 from autopar.frontends import api
-from autopar.frontends.check.differences import Comparator, Key, MismatchError, Snapshot, distance, is_inexact
+from autopar.frontends.check.differences import Comparator, Key, MismatchError, StepTensors, distance, is_inexact
 from autopar.frontends.check.values import map_tensors, named_tensors, own_inputs, row_picker
+from autopar.job.mesh import init_mesh
 from autopar.plan.options import Options, parse_options
 from autopar.state.tensors.interface import to_global
 
 if TYPE_CHECKING:
     from autopar.plan import Plan
 
-Builder: TypeAlias = Callable[[], tuple[nn.Module, Callable[[int], Any]]]
+BuildModel: TypeAlias = Callable[[], tuple[nn.Module, Callable[[int], Any]]]
 """Returns a new module, and ``batch(step)``: its whole inputs as a tuple or a dict. Torch is seeded before both."""
 MakeOptimizer: TypeAlias = Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]
 
@@ -45,7 +46,7 @@ class CheckResult:
 
 
 def check_here(
-    build: Builder,
+    build: BuildModel,
     mesh: DeviceMesh | Sequence[int],
     *,
     steps: int = 4,
@@ -62,8 +63,7 @@ def check_here(
     calls ``on_step(step, loss, one process's loss)``. A difference on any rank raises ``MismatchError`` on all.
     The loss is the output named ``loss``, or a leading scalar, or else a fixed random projection of all outputs.
     """
-    if not isinstance(mesh, DeviceMesh):
-        mesh = _mesh("cuda" if dist.get_backend() == "nccl" else "cpu", tuple(mesh), dist.group.WORLD)
+    mesh = mesh if isinstance(mesh, DeviceMesh) else init_mesh(mesh)
     parsed = parse_options(options)
     make_optimizer = optimizer or functools.partial(torch.optim.SGD, lr=lr)
     new_run = functools.partial(_TrainingRun, build, make_optimizer, seed, mesh.device_type, parsed.outputs)
@@ -115,7 +115,7 @@ class _TrainingRun:
 
     def __init__(
         self,
-        build: Builder,
+        build: BuildModel,
         make_optimizer: MakeOptimizer,
         seed: int,
         device: str,
@@ -143,25 +143,25 @@ class _TrainingRun:
         wanted = {n: t for n, t in outputs.items() if n.partition(".")[0] in self._wanted}
         return wanted or outputs
 
-    def train(self, step: int) -> tuple[float, Snapshot]:
+    def train(self, step: int) -> tuple[float, StepTensors]:
         outputs = self.call(self.inputs(step))
         loss = _loss(outputs, _loss_weights(outputs))
         return float(loss.detach()), self.finish(outputs, loss)
 
-    def finish(self, outputs: Mapping[str, Tensor], loss: Tensor) -> Snapshot:
+    def finish(self, outputs: Mapping[str, Tensor], loss: Tensor) -> StepTensors:
         """Run backward and the optimizer. Gradients are listed last layer first, the order in which errors spread."""
         loss.backward()
         parameters = list(self.module.named_parameters())
-        snapshot: Snapshot = {("output", name): _whole(tensor) for name, tensor in outputs.items()}
-        snapshot |= {("gradient", name): _whole(parameter.grad) for name, parameter in reversed(parameters)}
+        found: StepTensors = {("output", name): _whole(tensor) for name, tensor in outputs.items()}
+        found |= {("gradient", name): _whole(parameter.grad) for name, parameter in reversed(parameters)}
         self._optimizer.step()
-        snapshot |= {("weight", name): _whole(parameter) for name, parameter in parameters}
-        return snapshot | {("buffer", name): _whole(buffer) for name, buffer in self.module.named_buffers()}
+        found |= {("weight", name): _whole(parameter) for name, parameter in parameters}
+        return found | {("buffer", name): _whole(buffer) for name, buffer in self.module.named_buffers()}
 
 
 def _train_on_own_rows(
-    run: _TrainingRun, step: int, mesh: DeviceMesh, plain: nn.Module, expected: Snapshot, options: Options
-) -> tuple[float, Snapshot]:
+    run: _TrainingRun, step: int, mesh: DeviceMesh, plain: nn.Module, expected: StepTensors, options: Options
+) -> tuple[float, StepTensors]:
     """One step with ``batch="local"``. Cuts the per-row outputs in ``expected`` down to this rank's rows."""
     rank, ranks = mesh.mesh.flatten().tolist().index(dist.get_rank()), mesh.size()
     inputs, rows = own_inputs(plain, run.inputs(step), rank, ranks, options.batch_dims)
@@ -228,13 +228,3 @@ def _gather(value: Any) -> list[Any]:
     values: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return values
-
-
-def cpu_mesh(shape: tuple[int, ...]) -> DeviceMesh:
-    return _mesh("cpu", shape, dist.group.WORLD)
-
-
-@functools.cache
-def _mesh(device_type: str, shape: tuple[int, ...], job: Any) -> DeviceMesh:
-    """Cached for each job, because every new mesh opens new connections."""
-    return DeviceMesh(device_type, torch.arange(math.prod(shape)).view(shape))

@@ -27,41 +27,15 @@ from autopar.frontends.cli.console import logger
 from autopar.frontends.cli.source import Loaded
 from autopar.plan.options import parse_options
 
-_PLAIN_OPTIONS = (
-    "memory",
-    "host_memory",
-    "precision",
-    "reduce_dtype",
-    "optimizer_states",
-    "accumulation",
-    "recompute",
-    "offload",
-    "shard_param_frac",
-    "bucket_mb",
-    "backend",
-    "time_limit",
-    "stages",
-    "microbatches",
-    "schedule",
-    "statistics",
-    "fallback",
-    "balance",
-    "cuda_graphs",
-    "tune",
-    "cache",
-)
-
 
 def compile_options(args: argparse.Namespace, **more: Any) -> dict[str, Any]:
     """The options that were given, checked before any long work starts."""
-    options = {name: getattr(args, name) for name in _PLAIN_OPTIONS} | more
-    options["pins"] = dict(args.pin) or None
-    options["pad"] = dict(args.pad or ()) or None
-    options["batch_dims"] = dict(args.batch_dim or ()) or None
-    options["batch"] = "local" if args.local else None
-    options["master_weights"] = False if args.no_master_weights else None
-    if args.outputs and args.outputs.strip().lower() != "all":
-        options["outputs"] = args.outputs.split(",")
+    options = {name: getattr(args, name) for name in args.option_names} | more
+    for flag, name in (("pin", "pins"), ("pad", "pad"), ("batch_dim", "batch_dims")):
+        options[name] = dict(options.pop(flag) or ()) or None
+    options["batch"] = "local" if options.pop("local") else None
+    options["master_weights"] = False if options.pop("no_master_weights") else None
+    options["outputs"] = args.outputs.split(",") if args.outputs and args.outputs.strip().lower() != "all" else None
     if str(args.precision).strip().lower() in ("fp32", "float32"):
         options["precision"] = None
     options = {name: value for name, value in options.items() if value is not None}

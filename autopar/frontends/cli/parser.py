@@ -190,7 +190,12 @@ def _add_check(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("options of autopar.compile").add_argument
+    group, names = parser.add_argument_group("options of autopar.compile"), list[str]()
+    parser.set_defaults(option_names=names)
+
+    def add(flag: str, **settings: Any) -> None:
+        names.append(group.add_argument(flag, **settings).dest)
+
     add("--memory", metavar="SIZE", help="the peak allowed per rank, such as 70GiB (default: the device's)")
     add("--host-memory", metavar="SIZE", help="what a rank may keep on its host (default: its share)")
     add("--precision", metavar="DTYPE", help="bf16, fp16, fp8 or fp8-rowwise (default: the model's dtypes)")

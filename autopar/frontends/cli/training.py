@@ -21,14 +21,14 @@ from autopar.base.allocation import available_memory
 from autopar.base.errors import AutoparError, OptionError
 from autopar.base.units import format_bytes
 from autopar.frontends.api import compare
-from autopar.frontends.check import Builder, CheckResult, check_here, without_dropout
-from autopar.frontends.check.train import cpu_mesh
+from autopar.frontends.check import BuildModel, CheckResult, check_here, without_dropout
 from autopar.frontends.cli import demo as small_gpt
 from autopar.frontends.cli.console import Result, logger, show_progress, started_at
 from autopar.frontends.cli.models import compile_options, function_source, model_source
 from autopar.frontends.cli.planning import check_targets, figures, write_files
 from autopar.frontends.cli.source import Loaded
 from autopar.job.launch import run_ranks
+from autopar.job.mesh import init_mesh
 from autopar.plan import Plan
 from autopar.plan.comparison import Comparison
 from autopar.plan.document import to_document
@@ -122,7 +122,7 @@ def _deterministic(source: Callable[[], Loaded]) -> tuple[nn.Module, Callable[[i
 
 def _train(
     args: argparse.Namespace,
-    build: Builder,
+    build: BuildModel,
     shape: tuple[int, ...],
     runs: Mapping[str, dict[str, Any]],
     on_rank: Callable[..., T],
@@ -134,7 +134,7 @@ def _train(
 
 
 def _on_rank(
-    build: Builder, shape: tuple[int, ...], runs: Mapping[str, dict[str, Any]], quiet: bool, start: float
+    build: BuildModel, shape: tuple[int, ...], runs: Mapping[str, dict[str, Any]], quiet: bool, start: float
 ) -> dict[str, CheckResult]:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     results = {}
@@ -143,7 +143,7 @@ def _on_rank(
         for name, settings in runs.items():
             on_step = functools.partial(_log_step, name, settings["steps"])
             try:
-                result = check_here(build, cpu_mesh(shape), on_step=on_step, **settings)
+                result = check_here(build, shape, on_step=on_step, **settings)
             except AutoparError as error:
                 error.args = (f"Under {name}: {error}",) if len(runs) > 1 else error.args
                 raise
@@ -152,13 +152,13 @@ def _on_rank(
 
 
 def _demo_on_rank(
-    build: Builder, shape: tuple[int, ...], runs: Mapping[str, dict[str, Any]], quiet: bool, start: float
+    build: BuildModel, shape: tuple[int, ...], runs: Mapping[str, dict[str, Any]], quiet: bool, start: float
 ) -> tuple[Any, Comparison]:
     result = _on_rank(build, shape, runs, quiet, start).get("auto")
     model, batch = build()
     options = {name: value for name, value in runs["auto"].items() if name in ("memory", "optimizer_states")}
     with show_progress(quiet or dist.get_rank() > 0, start):
-        return result, compare(model, cpu_mesh(shape), batch(0), measure=True, **options)
+        return result, compare(model, init_mesh(shape), batch(0), measure=True, **options)
 
 
 def _is_shown(step: int, steps: int) -> bool:

@@ -19,7 +19,7 @@ from autopar.job.comm.communicator import Comm
 from autopar.job.comm.turns import TurnRequest
 from autopar.runtime.batch.optional import RankCall, completed
 from autopar.runtime.batch.rows import Rows
-from autopar.runtime.batch.spec import BatchSpec, InputRoles, RankInputs
+from autopar.runtime.batch.spec import BatchSpec, InputRoles, RankInputs, contrast
 from autopar.runtime.call import CallKind, Invocation
 from autopar.runtime.context import ModelPart
 from autopar.runtime.interface import Request, Shapes
@@ -220,7 +220,7 @@ class Batcher:
         entry = getattr(part.module, method) if method else None
         try:
             with torch.inference_mode(False), torch.no_grad():
-                request = Request(part.module, part.name, args, kwargs, False, rows, frozenset(), entry=entry)
+                request = Request(part.module, part.name, args, kwargs, False, rows, entry=entry)
                 return part.context.compiler.holds_rows(request, unsure)
         except TraceError:
             return [None] * len(unsure)
@@ -262,6 +262,5 @@ def _is_zero(value: Any) -> bool:
 
 
 def _require_same(topic: str, values: Sequence[Any]) -> None:
-    for rank, value in enumerate(values):
-        if value != values[0]:
-            raise NoProof(f"Ranks differ in the {topic}: {values[0]} on rank 0, but {value} on rank {rank}.")
+    if any(value != values[0] for value in values):
+        raise NoProof(f"Ranks differ in the {topic}: {contrast(values)}.")

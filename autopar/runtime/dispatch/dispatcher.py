@@ -87,20 +87,21 @@ class Dispatcher:
             self._note_python(call, target)
 
     def _call_nested(self, gatherer: gathered.Gatherer, method: str | None, args: Any, kwargs: Any) -> Any:
-        if not autograd.in_transform():
-            if not isinstance(gatherer, LocalGatherer):
-                return self._call(args, kwargs, CallOptions(method, is_nested=True), gatherer)
-            options, frame = (
-                CallOptions(method, is_nested=True, is_whole=False, keeps_rows_apart=True),
-                frames.current(),
-            )
-            is_hopeless = not self._has_batched and self._failed_batches >= _ATTEMPTS
-            # A checkpoint's two runs must do the same, and ranks may come to the second at different times.
-            runs_once = isinstance(frame, gathered.Scope) and not frame.is_recomputed and not gathered.in_checkpoint()
-            may_join = gatherer.rows is not None and runs_once and not is_hopeless
-            if may_join and self._batcher.own_rows(self._read(args, kwargs, options)) == gatherer.rows:
-                return self._call(args, kwargs, options, gatherer)
+        options = CallOptions(
+            method, is_nested=True, is_whole=not gatherer.is_local, keeps_rows_apart=gatherer.is_local
+        )
+        if not autograd.in_transform() and (options.is_whole or self._may_join(gatherer, options, args, kwargs)):
+            return self._call(args, kwargs, options, gatherer)
         return self.fallback.run_nested(gatherer, self.part, method, args, kwargs)
+
+    def _may_join(self, gatherer: Any, options: CallOptions, args: Any, kwargs: Any) -> bool:
+        """Whether to try to make one batch of the calls that Python makes on each rank's own rows."""
+        frame, is_hopeless = frames.current(), not self._has_batched and self._failed_batches >= _ATTEMPTS
+        # A checkpoint's two runs must do the same, and ranks may come to the second at different times.
+        runs_once = isinstance(frame, gathered.Scope) and not frame.is_recomputed and not gathered.in_checkpoint()
+        if gatherer.rows is None or is_hopeless or not runs_once:
+            return False
+        return self._batcher.own_rows(self._read(args, kwargs, options)) == gatherer.rows
 
     def _call_outermost(
         self,
