@@ -38,6 +38,8 @@ QWEN3_4B = QWEN3_1_7B | dict(hidden_size=2560, intermediate_size=9728, num_hidde
 class Job(NamedTuple):
     case: Case
     budget_gib: int
+    card_gib: int
+    """What a card with that budget has beside its context. autopar's allocator may reserve no more."""
     calls: int
     against: str
     limit: float
@@ -45,9 +47,9 @@ class Job(NamedTuple):
 
 
 JOBS = {
-    "qwen3-4b": Job(Case(Qwen3ForCausalLM, QWEN3_4B, 4, 2048), 22, 1, "DeepSpeed", 1 / 2.2),
-    "llama-8b": Job(Case(LlamaForCausalLM, LLAMA_3_8B, 4, 2048), 72, 1, "floor", 2.2),
-    "llama-8b-16-calls": Job(Case(LlamaForCausalLM, LLAMA_3_8B, 4, 2048), 72, 16, "floor", 1.15),
+    "qwen3-4b": Job(Case(Qwen3ForCausalLM, QWEN3_4B, 4, 2048), 22, 23, 1, "DeepSpeed", 1 / 2.2),
+    "llama-8b": Job(Case(LlamaForCausalLM, LLAMA_3_8B, 4, 2048), 72, 78, 1, "floor", 2.2),
+    "llama-8b-16-calls": Job(Case(LlamaForCausalLM, LLAMA_3_8B, 4, 2048), 72, 78, 16, "floor", 1.15),
 }
 
 
@@ -121,6 +123,8 @@ def fsdp2(setup: Setup, job: Job, backend: str) -> Loop:
 
 
 def ours(setup: Setup, job: Job, backend: str) -> Loop:
+    if setup.device.type == "cuda":
+        torch.cuda.set_per_process_memory_fraction(min(job.card_gib * GIB / torch.cuda.mem_get_info()[1], 1.0))
     module = setup.build()
     options = dict(outputs=["loss"], precision="bf16", backend=backend, accumulation=job.calls)
     options |= dict(offload=True) if setup.toy else dict(memory=job.budget_gib * GIB)

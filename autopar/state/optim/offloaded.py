@@ -91,7 +91,8 @@ def _update_piece(update: Update, row: Row, copy: Tensor | None, device: torch.d
     counts_on = device if update.settings.get("fused") else None
     divisor = None if row.divisor is None or row.divisor == 1 else row.divisor.to(device, non_blocking=True)
     homes = [x.view(-1)[piece] if x.ndim else x for x in row.tensors]
-    loaded = [x.to(device if x.ndim else counts_on, non_blocking=True, copy=True) for x in homes]
+    loaded = [torch.empty_like(x, device=device if x.ndim else counts_on) for x in homes]
+    worker.load(loaded, homes, device)
     update.run([Row(loaded, divisor)])
     if copy is not None:
         copy.view(-1)[piece].copy_(loaded[0])

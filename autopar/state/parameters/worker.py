@@ -9,12 +9,13 @@ import atexit
 import itertools
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from queue import PriorityQueue
 
 import torch
+from torch import Tensor
 
 from autopar.ir.residency import LINK_THREADS
 from autopar.job.comm.communicator import Comm
@@ -22,6 +23,7 @@ from autopar.job.comm.offload import update_threads
 
 Task = Callable[[], object]
 _errors: list[Exception] = []
+_loading = threading.Lock()
 
 
 class _Workers:
@@ -90,6 +92,25 @@ def _on_own_stream(task: Task, ready: torch.cuda.Event, device: torch.device) ->
         finally:
             done.record()
             done.synchronize()
+
+
+def load(targets: Sequence[Tensor], sources: Sequence[Tensor], device: torch.device) -> None:
+    """A link task's copies to the device, after those of earlier tasks.
+
+    Tasks that shared the link would end their loads together, and leave it idle while they all store.
+    """
+    with _loading:
+        if latest := _latest_load(device):
+            latest.wait()
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source, non_blocking=True)
+        if latest:
+            latest.record()
+
+
+@cache
+def _latest_load(device: torch.device) -> torch.cuda.Event | None:
+    return torch.cuda.Event() if device.type == "cuda" else None
 
 
 @cache
