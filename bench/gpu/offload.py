@@ -167,11 +167,11 @@ def measure(side: str, job: Job, args: argparse.Namespace, pipe: Any) -> Iterato
     torch.ones(1, device=setup.device)
     before_bytes, loop = resident_bytes(), SIDES[side](setup, job, args.backend)
     batch, calls = setup.batch(getattr(loop.model, "module", loop.model).config), job.calls
-    run_calls(loop, batch, 1 if side == "floor" else calls)
+    run_calls(loop, batch, min(calls, 3))
     loop.update()
     if is_cuda:
         torch.cuda.reset_peak_memory_stats()
-    run_calls(loop, batch, 2 if side == "floor" else calls)
+    run_calls(loop, batch, min(calls, 3))
     seconds = step_seconds(loop, batch, calls, args.steps if calls == 1 else 1)
     row = dict(step_s=statistics.median(seconds), seconds=seconds, host_bytes=resident_bytes() - before_bytes)
     if is_cuda:

@@ -3,6 +3,7 @@
 import copy
 import functools
 import itertools
+import sys
 from dataclasses import replace
 from unittest import mock
 
@@ -82,6 +83,21 @@ def test_every_stock_optimizer_is_streamed():
         for make in kinds:
             compare(plain, model, loops.reads_everything, make)
     compare(plain, model, loops.scales, functools.partial(ADAMW, fused=True))
+
+
+@ranks(1)
+def test_functional_updates_are_streamed_and_one_listed_twice_runs_twice():
+    plain = stack()
+    model = with_residencies(copy.deepcopy(plain), WAYS[:1])
+    adam = sys.modules["torch.optim.adam"].adam  # torch.optim hides the module.
+    settings = dict(beta1=0.9, beta2=0.99, lr=0.05, weight_decay=0.1, eps=1e-3, amsgrad=False, maximize=False)
+    for module in (plain, model):
+        backward(module, 0)
+        weight = next(module.parameters())
+        with slow_worker(), in_pieces(), torch.no_grad():
+            optim.SGD([weight, weight], lr=0.5, weight_decay=0.5).step()
+            adam([weight], [weight.grad], [weight.grad * 2], [weight.grad.square()], [], [torch.ones(())], **settings)
+    assert_same(plain, model)
 
 
 @ranks(2)

@@ -22,14 +22,14 @@ from autopar.state.parameters.masters import residency_of
 from autopar.state.tensors.whole.tensor import WholeDTensor
 
 
-def prepare(update: Update, row: Row, entries: Sequence[Any], is_shared: bool) -> bool:
+def prepare(update: Update, row: Row, entries: Sequence[Any]) -> bool:
     """Whether the row of these tensors can be queued. It is streamed even if it cannot wait: the host rounds in another
     way, and other replicas may be able to wait.
     """
     (parameter, *_), (master, *others) = entries, row.tensors
     if not parameter.ndim:
         return False
-    row.can_wait = not is_shared and all(
+    row.can_wait = all(
         not is_lent(shard) if isinstance(entry, WholeDTensor) else type(entry) is Tensor and not entry.ndim
         for entry, shard in zip(entries, row.tensors, strict=True)
     )

@@ -68,7 +68,7 @@ def _on_shards(function: Callable[..., None], columns: Columns, settings: dict[s
     worker.raise_error()
     used = [column for column in columns if column]
     is_shared = len({id(g.cell.local) if isinstance(g, WholeDTensor) else id(g) for g in used[1]}) < len(used[1])
-    for gradient in used[1] if is_shared else ():  # It must be divided only once.
+    for gradient in used[1] if is_shared else ():  # It must be divided only once, and its rows run in order.
         local_of(gradient)
     update, queued = Update(function, settings, [bool(column) for column in columns]), []
     at_once: dict[torch.device, list[Row]] = defaultdict(list)
@@ -77,7 +77,7 @@ def _on_shards(function: Callable[..., None], columns: Columns, settings: dict[s
         is_hosted = isinstance(entries[0], WholeDTensor) and is_offloaded(entries[0])
         if (row := _row(*entries)).lacks_state:
             unmade.append((index, row))
-        elif is_hosted and offloaded.prepare(update, row, entries, is_shared):
+        elif is_hosted and not is_shared and offloaded.prepare(update, row, entries):
             queued.append(row)
             continue
         take_notes(row.tensors[1])

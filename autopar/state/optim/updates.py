@@ -92,7 +92,8 @@ class Update:
     def _run_fused(self, rows: Sequence[Row], divisor: Tensor | None) -> None:
         """The kernel divides the gradients as it reads them, and needs no temporary. It counts steps on the device."""
         device, steps = rows[0].tensors[0].device, [row.tensors[-1] for row in rows]
-        if not self.settings["fused"] and (device.type != "cpu" or any(x.dtype is not torch.float32 for x in steps)):
+        are_ready = device.type == "cpu" and all(x.dtype is torch.float32 for x in steps)
+        if not (are_ready or self.settings.get("fused")):
             counts = torch.stack(steps).to(device, torch.float32, non_blocking=True).unbind()
             rows = [Row([*row.tensors[:-1], count], None) for row, count in zip(rows, counts, strict=True)]
             add_to_each_(steps, 1)
