@@ -170,10 +170,7 @@ class MeshCompiler:
             view = {
                 "mode of these modules, which are in eval": in_eval,
                 f"graph of {name}": graph,
-                **{
-                    f"model's tensor {key}": f"checksum {agreement.checksum(value):08x}"
-                    for key, value in others.items()
-                },
+                **agreement.checksums({f"model's tensor {key}": value for key, value in others.items()}),
             }
             agreement.require_equal(comm, {"step": "comparing graphs", **view})
         return trace

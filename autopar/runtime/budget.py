@@ -15,7 +15,7 @@ from autopar.job.comm.activations import HostCopy
 _MAX_SPENT = 8
 
 
-class Waiting(Protocol):
+class WaitingCall(Protocol):
     """A call between its forward and its backward."""
 
     input_bytes: int
@@ -39,15 +39,15 @@ class Backlog:
         """All that is held while Python calls a compiled child, where that is measured."""
         self._saved: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
-    def add(self, call: Waiting) -> None:
+    def add(self, call: WaitingCall) -> None:
         for old in [other for other in self._listed() if other.is_spent][:-_MAX_SPENT]:
             old.drop_saved()
         self.calls[id(call)] = call
 
-    def remove(self, call: Waiting) -> None:
+    def remove(self, call: WaitingCall) -> None:
         self.calls.pop(id(call), None)
 
-    def _listed(self) -> list[Waiting]:
+    def _listed(self) -> list[WaitingCall]:
         """Copied in one go, since the collection of garbage may remove a call at any time."""
         return list(filter(None, map(operator.call, self.calls.valuerefs())))
 
@@ -63,7 +63,7 @@ class Backlog:
         input_bytes = sum(call.input_bytes for call in self._listed() if not call.is_spent)
         return max(input_bytes + sum(storage.nbytes() for storage in self._saved), self.running_bytes)
 
-    def shrink(self, spare_bytes: int, but: Waiting | None = None) -> None:
+    def shrink(self, spare_bytes: int, but: WaitingCall | None = None) -> None:
         """Free activations until the rest take no more than this. Ranks need not agree: backward asks them all."""
         for call in reversed(self._listed()):
             if call is not but:

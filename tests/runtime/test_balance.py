@@ -207,10 +207,10 @@ def _text(lengths):
 
 @ranks(2)
 def test_by_default_each_rank_gets_its_own_loss_of_rows_that_ran_elsewhere():
-    from autopar.frontends.integrations.calls import Calls
+    from autopar.frontends.integrations.calls import TrainerCalls
 
     plain, model = twins(_llama(), batch="local", fallback="local")
-    model._context.around = Calls(model._context, ("loss",), torch.enable_grad, lambda outputs: outputs)
+    model._context.around = TrainerCalls(model._context, ("loss",), torch.enable_grad, lambda outputs: outputs)
     flops = []
     for lengths in (((200, 180), (40, 36)), ((200, 36), (40, 180))):
         parts = list(map(_text, lengths))

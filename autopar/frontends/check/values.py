@@ -22,18 +22,12 @@ class RowRange(NamedTuple):
 
 
 def named_tensors(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
+    """Other objects than dataclasses, such as a cache, are left closed."""
     if isinstance(value, Tensor):
         yield path, value
-        return
-    children: Any = ()
-    if isinstance(value, Mapping):
-        children = value.items()
-    elif isinstance(value, (list, tuple)):
-        children = zip(getattr(value, "_fields", range(len(value))), value, strict=True)
-    elif dataclasses.is_dataclass(value):
-        children = ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
-    for name, child in children:
-        yield from named_tensors(child, f"{path}.{name}" if path else str(name))
+    elif isinstance(value, Mapping | list | tuple) or dataclasses.is_dataclass(value):
+        for name, child in tree.entries(value).items():
+            yield from named_tensors(child, f"{path}.{name}" if path else str(name))
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""``Calls``: a model's loss as DDP gives it.
+"""``TrainerCalls``: a model's loss as DDP gives it.
 
 ``compile`` gives the loss of all ranks' rows together. Trainers expect each rank's own, which they scale, log and
 average. In general the Python that computes a loss therefore runs on the rank's own rows, around compiled children.
@@ -24,7 +24,7 @@ from autopar.plan.report.text import briefly
 from autopar.runtime.context import ModelContext
 
 
-class Calls:
+class TrainerCalls:
     """Stands around each outermost call into a trainer's model."""
 
     def __init__(

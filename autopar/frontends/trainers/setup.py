@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from autopar.base.errors import OptionError
 from autopar.frontends import api
 from autopar.frontends.compiler import MeshCompiler
-from autopar.frontends.integrations.calls import Calls
+from autopar.frontends.integrations.calls import TrainerCalls
 from autopar.frontends.integrations.losses import offer_row_terms
 from autopar.frontends.integrations.token_scores import offer_token_scores
 from autopar.job.mesh import init_mesh
@@ -74,7 +74,7 @@ class Setup:
         context = context_of(compiled.module)
         assert context is not None
         wanted = parse_options({"outputs": outputs}).outputs
-        context.around = Calls(context, wanted, self.autocast, self.convert_outputs)
+        context.around = TrainerCalls(context, wanted, self.autocast, self.convert_outputs)
         return compiled
 
     def logs(self, model: nn.Module) -> dict[str, float]:
@@ -94,10 +94,10 @@ class Setup:
                 context.compiler = MeshCompiler(context.model, context.comm, context.options)
 
 
-def calls_of(model: nn.Module) -> Calls | None:
+def calls_of(model: nn.Module) -> TrainerCalls | None:
     """``None`` unless a trainer compiled the model."""
     context = context_of(model)
-    return context.around if context and isinstance(context.around, Calls) else None
+    return context.around if context and isinstance(context.around, TrainerCalls) else None
 
 
 def _join(device: torch.device, ranks: int) -> None:

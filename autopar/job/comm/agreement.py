@@ -60,6 +60,11 @@ def checksum(tensor: Tensor) -> int:
     return zlib.crc32(flat.view(torch.uint8).numpy().data)
 
 
+def checksums(tensors: Mapping[str, Tensor]) -> View:
+    """For a view, by the tensors' topics."""
+    return {topic: f"checksum {checksum(x):08x}" for topic, x in tensors.items()}
+
+
 def meet(
     comm: Comm, view: View | Callable[[], View], *values: int, code: int | None = None, turn: TurnRequest | None = None
 ) -> list[list[int]]:

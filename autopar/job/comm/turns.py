@@ -17,7 +17,7 @@ from autopar.base.compat import autograd
 from autopar.job.comm.communicator import Comm
 
 
-class Need(enum.IntEnum):
+class TurnKind(enum.IntEnum):
     """What would let a rank go on, in the order of serving."""
 
     WEIGHT = 0
@@ -43,7 +43,7 @@ class TurnRequest(NamedTuple):
     detail: int = 0
 
 
-_NO_NEED = TurnRequest(Need.NOTHING)
+_NO_NEED = TurnRequest(TurnKind.NOTHING)
 
 
 class Server(Protocol):
@@ -84,19 +84,19 @@ class Arbiter:
         turns = {TurnRequest(*row[3:]) if is_backward or not row[2] else _NO_NEED for row in rows}
         first = min(turns)
         # Shards that have had different numbers of steps make no weight together.
-        if first.need == Need.NOTHING or len(set(steps)) > 1:
+        if first.need == TurnKind.NOTHING or len(set(steps)) > 1:
             return None
-        if first.need == Need.BACKWARD and len(turns) == 1:
+        if first.need == TurnKind.BACKWARD and len(turns) == 1:
             return None
         # A step that some ranks start while others do something else is a mistake.
-        if first.need == Need.CALL and not (any(mid_step) or is_backward) and _NO_NEED in turns:
+        if first.need == TurnKind.CALL and not (any(mid_step) or is_backward) and _NO_NEED in turns:
             return None
-        if first.need >= Need.EVALUATION:
+        if first.need >= TurnKind.EVALUATION:
             server = self.servers.get(first.server)
             if not all(comm.gather_objects(server is not None and server.can_serve())):
                 return None
-        self.has_split |= first.need == Need.CALL
-        self.is_mid_step |= first.need == Need.CALL
+        self.has_split |= first.need == TurnKind.CALL
+        self.is_mid_step |= first.need == TurnKind.CALL
         return first
 
 

@@ -56,7 +56,7 @@ class DataCheck:
         if least >> _COUNT_BITS != greatest >> _COUNT_BITS:
             for sample in self._due:
                 when = " in an earlier call" if sample.copied else ""
-                view = {topic + when: f"checksum {agreement.checksum(x):08x}" for topic, x in sample.values.items()}
+                view = agreement.checksums({topic + when: x for topic, x in sample.values.items()})
                 agreement.require_equal(self._comm, {"step": "comparing inputs", **view})
 
     def _sample(self, x: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from autopar.base.errors import AutoparError, OptionError, RankMismatchError
 from autopar.base.tensors import autocast_dtype
 from autopar.ir import tree
 from autopar.job.comm import agreement
-from autopar.job.comm.turns import Need
+from autopar.job.comm.turns import TurnKind
 from autopar.runtime.batch.join import Batch, Batcher, NoProof
 from autopar.runtime.call import CallKey, CallOptions, Invocation
 from autopar.runtime.context import ModelPart
@@ -62,9 +62,9 @@ class Dispatcher:
         return self._calling_gatherer() is not None
 
     def _calling_gatherer(self) -> gathered.Gatherer | None:
-        lender = self.fallback.lender
-        is_plain = frames.current() is frames.SCRIPT and not lender.checkpointed
-        return None if is_plain else lender.gatherer_for(self.part.module)
+        gatherers = self.fallback.gatherers
+        is_plain = frames.current() is frames.SCRIPT and not gatherers.checkpointed
+        return None if is_plain else gatherers.gatherer_for(self.part.module)
 
     @torch.compiler.disable
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any], method: str | None = None) -> Any:
@@ -228,10 +228,10 @@ class Dispatcher:
         key, server = call.kind.key, self.fallback.server
         read = functools.partial(self._read, options=key.options)
         if key.options.is_nested:
-            return self._batcher.meet(call, read, turn=server.turn_to_call(self.part, Need.CHILD))
+            return self._batcher.meet(call, read, turn=server.turn_to_call(self.part, TurnKind.CHILD))
         self.context.child_calls.pop(self.part.name, None)
         is_checkpointed = gathered.in_checkpoint()
-        turn = server.turn_to_call(self.part, Need.CALL if key.has_grad or is_checkpointed else Need.EVALUATION)
+        turn = server.turn_to_call(self.part, TurnKind.CALL if key.has_grad or is_checkpointed else TurnKind.EVALUATION)
         if autograd.in_backward():
             autograd.after_backward(self.context.rejoin)
             if self._checkpoints_alone:
@@ -240,7 +240,7 @@ class Dispatcher:
                 server.wait(turn)
                 return call, None
         call, batch = self._batcher.meet(call, read, turn=turn if is_real else None, is_checkpointed=is_checkpointed)
-        self.context.arbiter.is_mid_step |= is_real and turn.need == Need.CALL
+        self.context.arbiter.is_mid_step |= is_real and turn.need == TurnKind.CALL
         if is_checkpointed and not autograd.in_backward():
             self._checkpoints_alone.append(batch is None)
         return call, batch

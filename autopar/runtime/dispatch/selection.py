@@ -165,7 +165,7 @@ class Selector:
         return spec.dims
 
     def _compare_data(self, call: Invocation[CacheEntry], batch: Batch | None) -> None:
-        view = {topic: f"checksum {agreement.checksum(x):08x}" for topic, x in _common_inputs(call, batch).items()}
+        view = agreement.checksums(_common_inputs(call, batch))
         agreement.require_equal(self._comm, {"step": f"comparing the inputs of {self._part.title}", **view})
 
     def _compile(

@@ -20,7 +20,7 @@ from autopar.base.errors import BackwardError, RankMismatchError
 from autopar.ir.program import SUMS, State, gradient_key
 from autopar.job.comm import agreement
 from autopar.job.comm.sums import Sums
-from autopar.job.comm.turns import Need, TurnRequest
+from autopar.job.comm.turns import TurnKind, TurnRequest
 from autopar.runtime.batch.rows import Rows
 from autopar.runtime.budget import storages
 from autopar.runtime.execute.compiled import Binding, CompiledCall
@@ -177,7 +177,7 @@ class CallState:
         self._check_backward(roots)
         defers = self.part.deferral.is_allowed and stores and not any(map(has_hooks, self.tensors))
         turn = (
-            TurnRequest(Need.BACKWARD, -self._number, self._number)
+            TurnRequest(TurnKind.BACKWARD, -self._number, self._number)
             if self._number is not None and roots and stores
             else None
         )

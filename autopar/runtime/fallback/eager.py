@@ -38,8 +38,10 @@ class Fallback:
 
     def __init__(self, context: ModelContext) -> None:
         self.context = context
-        self.lender = gathered.Lender(context.model, gathered.Gatherer(context.comm, context.number, context.options))
-        self.server = ShardServer(context, self.lender)
+        self.gatherers = gathered.Gatherers(
+            context.model, gathered.Gatherer(context.comm, context.number, context.options)
+        )
+        self.server = ShardServer(context, self.gatherers)
         self.generation_bytes = 0
         """The room for whole weights that the ranks found when they last generated together."""
         self.start_generating: Callable[[], None] | None = None
@@ -60,20 +62,20 @@ class Fallback:
     ) -> Any:
         """A call by Python that is running already."""
         if not part.name and not gatherer.is_local:
-            self.lender.prepare()
+            self.gatherers.prepare()
         return self._run(gathered.Scope(gatherer, releases=self._releases), part, method, (args, kwargs), ())
 
     def run_whole(self, part: ModelPart, call: Invocation[CallKind], batch: Batch | None) -> Any:
         """Every rank computes all of it, and the children are compiled."""
         context, comm = self.context, self.context.comm
-        self.lender.prepare()
+        self.gatherers.prepare()
         leaves, dims = batch.inputs(call.leaves) if batch else list(call.leaves), batch.spec.dims if batch else {}
         rows = batch.rows(comm.shape) if batch else Rows(comm, (), comm.shape)
         leaves = _on_device(context, _joined(rows, leaves) if batch else leaves)
         tracker = RowTracker(sum(rows.given), {leaves[i]: dim for i, dim in dims.items()}, self._trials)
         watching = distributed.watching(_refuse_collective, with_questions=False)
         with one_random_stream(comm), watching if batch and comm.size > 1 else nullcontext():
-            result, meter = self._run_outermost(self.lender.in_step, part, call, leaves, tracker if batch else None)
+            result, meter = self._run_outermost(self.gatherers.in_step, part, call, leaves, tracker if batch else None)
         self._check_budget(part, meter, is_alone=False)
         if batch is None:
             return result

@@ -25,8 +25,9 @@ from autopar.runtime.fallback.memory import MemoryMeter
 from autopar.runtime.fallback.tracking import RowTracker
 from autopar.state.parameters import masters
 from autopar.state.parameters.precision import python_dtype
-from autopar.state.tensors.conversion import convert
-from autopar.state.tensors.dtensors import local_of, storage_spec, wrap_like
+from autopar.state.tensors.conversion import convert, own_box
+from autopar.state.tensors.dtensors import local_of, wrap_like
+from autopar.state.tensors.placements import storage_spec
 from autopar.state.tensors.whole.tensor import user_attributes
 
 _RELEASED_ELEMENTS = 2**14
@@ -69,7 +70,7 @@ class Gatherer:
         return masters.stored(local, comm, offload, parameter.dtype)
 
 
-class Lender:
+class Gatherers:
     """Knows who serves the Python that uses one model's modules and parameters."""
 
     def __init__(self, model: nn.Module, in_step: Gatherer) -> None:
@@ -101,32 +102,33 @@ class Lender:
     def prepare(self) -> None:
         """Let the model's modules hand out whole parameters."""
         # Others keep the tables of parameters, and must not keep the model through them.
-        lender = weakref.ref(self)
+        gatherers = weakref.ref(self)
         with frames.RUNTIME:
             for name, module in self._model.named_modules():
-                if (own := own_parameters(module)) and getattr(own, "lender", None) is not lender:
-                    table = _LendingTable(dict.items(own))
-                    table.prefix, table.lender, table.buffers = f"{name}." if name else "", lender, own_buffers(module)
+                if (own := own_parameters(module)) and getattr(own, "gatherers", None) is not gatherers:
+                    table = _GatheringTable(dict.items(own))
+                    table.prefix, table.buffers = f"{name}." if name else "", own_buffers(module)
+                    table.gatherers = gatherers
                     calls.set_parameter_table(module, table)
 
 
-class _LendingTable(dict):
+class _GatheringTable(dict):
     """A module's table of parameters. While Python runs, it hands out whole tensors."""
 
     prefix: str
-    lender: weakref.ref[Lender]
+    gatherers: weakref.ref[Gatherers]
     buffers: dict[str, Any]
 
     def __getitem__(self, key: str) -> Any:
         value = super().__getitem__(key)
-        if isinstance(value, DTensor) and _may_lend() and (lender := self.lender()):
-            if (gatherer := lender.gatherer_for(value)) is None:
+        if isinstance(value, DTensor) and _may_gather() and (gatherers := self.gatherers()):
+            if (gatherer := gatherers.gatherer_for(value)) is None:
                 return value
             if id(value) in gatherer.fixed and not torch.is_grad_enabled():
                 _masters[gatherer.fixed[id(value)]] = value
                 return _dressed_like(gatherer.fixed[id(value)], value)
             scope = frame if isinstance(frame := frames.current(), Scope) else Scope(gatherer)
-            return scope.lend(self.prefix + key, value, gatherer)
+            return scope.whole(self.prefix + key, value, gatherer)
         return value
 
     def __setitem__(self, key: str, value: Any) -> None:
@@ -144,10 +146,10 @@ class _LendingTable(dict):
             self[key] = self.buffers.pop(key)
 
     def items(self) -> Any:
-        return ((key, self[key]) for key in self) if _may_lend() else super().items()
+        return ((key, self[key]) for key in self) if _may_gather() else super().items()
 
     def values(self) -> Any:
-        return (self[key] for key in self) if _may_lend() else super().values()
+        return (self[key] for key in self) if _may_gather() else super().values()
 
     def __reduce__(self) -> Any:
         return dict, (), None, None, iter(dict.items(self))
@@ -161,7 +163,7 @@ def _dressed_like(whole: Tensor, parameter: Tensor) -> Tensor:
     return whole
 
 
-def _may_lend() -> bool:
+def _may_gather() -> bool:
     return isinstance(frame := frames.current(), Scope) or (frame is frames.SCRIPT and autograd.in_backward())
 
 
@@ -175,7 +177,7 @@ def in_checkpoint() -> bool:
     return bool(checkpoint_hook()) or autograd.in_function_forward()
 
 
-class _Loan:
+class _WholeCopy:
     """One parameter's whole copy, which backward may have to gather again."""
 
     def __init__(self, name: str, parameter: Any, gatherer: Gatherer) -> None:
@@ -208,7 +210,7 @@ class Scope(frames.Frame):
         self.checkpointed_module: nn.Module | None = None
         """The one that is running, if its caller has put a checkpoint around it."""
         self.on_return = ExitStack()
-        self._lent: dict[int, tuple[_Loan, Tensor]] = {}
+        self._copies: dict[int, tuple[_WholeCopy, Tensor]] = {}
 
     @contextmanager
     def running(self, module: nn.Module) -> Iterator[None]:
@@ -227,28 +229,28 @@ class Scope(frames.Frame):
         with frames.unobserved(), self.meter.calling_child() if self.meter else nullcontext():
             yield
 
-    def lend(self, name: str, parameter: Any, gatherer: Gatherer) -> Tensor:
-        if id(parameter) not in self._lent:
+    def whole(self, name: str, parameter: Any, gatherer: Gatherer) -> Tensor:
+        if id(parameter) not in self._copies:
             if not gatherer.is_local:
                 masters.fix_storage(parameter, gatherer.number)
-            loan = _Loan(name, parameter, gatherer)
+            copy = _WholeCopy(name, parameter, gatherer)
             # Python may read it first under no_grad, and later for a gradient.
             with frames.unobserved(), torch.set_grad_enabled(not torch.is_inference_mode_enabled()):
                 token = gatherer.token if parameter.requires_grad else None
-                self._lent[id(parameter)] = loan, _dressed_like(_Unshard.apply(parameter, loan, token), parameter)
+                self._copies[id(parameter)] = copy, _dressed_like(_Unshard.apply(parameter, copy, token), parameter)
                 if self.meter:
-                    self.meter.note_weight(self._lent[id(parameter)][1])
-            _masters[self._lent[id(parameter)][1]] = parameter
-        return self._lent[id(parameter)][1]
+                    self.meter.note_weight(self._copies[id(parameter)][1])
+            _masters[self._copies[id(parameter)][1]] = parameter
+        return self._copies[id(parameter)][1]
 
     def pack(self, tensor: Tensor) -> tuple[Any, ...]:
         base = tensor if (viewed := base_of(tensor)) is None else viewed
         if self._releases:
-            for loan, whole in self._lent.values():
+            for copy, whole in self._copies.values():
                 is_large = whole is base and whole.numel() >= _RELEASED_ELEMENTS
                 if is_large and tensor.dtype == whole.dtype and version_of(whole) == 0:
-                    loan.readers += 1
-                    return loan, tensor.shape, tensor.stride(), tensor.storage_offset()
+                    copy.readers += 1
+                    return copy, tensor.shape, tensor.stride(), tensor.storage_offset()
         if self.meter:
             self.meter.note_saved(tensor)
         return tensor.detach(), version_of(tensor)
@@ -256,9 +258,8 @@ class Scope(frames.Frame):
     def write_back(self) -> None:
         """Python may have changed its copies in place, even through ``.data``, which leaves no trace."""
         with frames.unobserved(), torch.no_grad():
-            for loan, whole in self._lent.values():
-                part = masters.part_of(whole, storage_spec(loan.parameter), Comm.of(loan.parameter.device_mesh))
-                masters.write_back(local_of(loan.parameter), part)
+            for copy, whole in self._copies.values():
+                masters.write_back(local_of(copy.parameter), own_box(whole.detach(), copy.parameter))
 
 
 def _pack(tensor: Tensor) -> tuple[Any, ...]:
@@ -268,7 +269,7 @@ def _pack(tensor: Tensor) -> tuple[Any, ...]:
 
 def _unpack(packed: tuple[Any, ...]) -> Tensor:
     saved, *rest = packed
-    if isinstance(saved, _Loan):
+    if isinstance(saved, _WholeCopy):
         return saved.read(*rest)
     if version_of(saved) != rest[0]:
         raise BackwardError("A tensor that backward needs was modified by an inplace operation.")
@@ -277,14 +278,14 @@ def _unpack(packed: tuple[Any, ...]) -> Tensor:
 
 class _Unshard(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, parameter: DTensor, loan: _Loan, token: Tensor | None) -> Tensor:
-        ctx.loan, ctx.averages_ranks = loan, loan.gatherer.is_local
+    def forward(ctx: Any, parameter: DTensor, copy: _WholeCopy, token: Tensor | None) -> Tensor:
+        ctx.copy, ctx.averages_ranks = copy, copy.gatherer.is_local
         ctx.set_materialize_grads(False)
-        return loan.gatherer.gather(loan.name, parameter).data
+        return copy.gatherer.gather(copy.name, parameter).data
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None, None]:
-        loan, ctx.loan.whole = ctx.loan, None
+        copy, ctx.copy.whole = ctx.copy, None
         if gradient is None:
             return None, None, None
-        return wrap_like(loan.gatherer.reduce(loan.parameter, gradient.to_dense()), loan.parameter), None, None
+        return wrap_like(copy.gatherer.reduce(copy.parameter, gradient.to_dense()), copy.parameter), None, None

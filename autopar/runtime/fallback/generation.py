@@ -10,7 +10,7 @@ import torch
 
 from autopar.ir import tree
 from autopar.job.comm import agreement
-from autopar.job.comm.turns import Need
+from autopar.job.comm.turns import TurnKind
 from autopar.runtime.context import ModelPart
 from autopar.runtime.fallback import eager, gathered
 from autopar.runtime.fallback.generators import one_random_stream
@@ -39,7 +39,7 @@ def _start(fallback: eager.Fallback, part: ModelPart, stack: ExitStack) -> None:
     """Gather as many weights, once, as the budget has room for."""
     context, comm = part.context, part.context.comm
     fallback.start_generating = None
-    turn = fallback.server.turn_to_call(part, Need.EVALUATION) if context.options.batch == "local" else None
+    turn = fallback.server.turn_to_call(part, TurnKind.EVALUATION) if context.options.batch == "local" else None
     is_alone = not agreement.meet(comm, {"step": f"generating with {part.title}"}, turn=turn)
     if not is_alone:
         context.check_filled()

@@ -18,11 +18,11 @@ from autopar.base.compat import autograd
 from autopar.base.errors import OptionError, RankMismatchError
 from autopar.ir.layout.spec import ShardingSpec
 from autopar.job.comm import agreement
-from autopar.job.comm.turns import Need, TurnRequest
+from autopar.job.comm.turns import TurnKind, TurnRequest
 from autopar.runtime.batch.rows import comes_from_local_batch
 from autopar.runtime.context import ModelContext, ModelPart
 from autopar.runtime.fallback import frames
-from autopar.runtime.fallback.gathered import Gatherer, Lender
+from autopar.runtime.fallback.gathered import Gatherer, Gatherers
 from autopar.state.parameters import masters
 from autopar.state.parameters.gradients import accumulate_for_others, finish_all
 from autopar.state.parameters.precision import python_dtype
@@ -42,8 +42,8 @@ class _WeightRequest(enum.IntFlag):
 class ShardServer:
     """Moves one model's weights, gradients and buffers, for whichever ranks have the turn."""
 
-    def __init__(self, context: ModelContext, lender: Lender) -> None:
-        self._context, self._comm, self._lender = context, context.comm, lender
+    def __init__(self, context: ModelContext, gatherers: Gatherers) -> None:
+        self._context, self._comm, self._gatherers = context, context.comm, gatherers
         self.number = context.arbiter.register(self)
         self.parameters: list[Any] = []
         self._places: dict[int, int] = {}
@@ -51,7 +51,7 @@ class ShardServer:
 
     def prepare(self) -> None:
         """Every rank calls this before any runs the Python, so that all number the parameters alike."""
-        self._lender.prepare()
+        self._gatherers.prepare()
         with frames.RUNTIME:
             named = dict(self._context.model.named_parameters())
         self.parameters = [parameter for parameter in named.values() if isinstance(parameter, DTensor)]
@@ -65,7 +65,7 @@ class ShardServer:
                 "make. Call the model on every rank first, or add the parameter before compile."
             )
 
-    def turn_to_call(self, part: ModelPart, need: Need) -> TurnRequest:
+    def turn_to_call(self, part: ModelPart, need: TurnKind) -> TurnRequest:
         """The smallest module goes first, and of equal ones the earliest: the others may then be called together."""
         return TurnRequest(
             need, part.elements, self.number, -part.position if autograd.in_backward() else part.position
@@ -74,9 +74,11 @@ class ShardServer:
     def gather(self, parameter: DTensor) -> Tensor:
         place = self._places[id(parameter)]
         self.wait(
-            TurnRequest(Need.WEIGHT, -place if autograd.in_backward() else place, self.number, _WeightRequest.GATHER)
+            TurnRequest(
+                TurnKind.WEIGHT, -place if autograd.in_backward() else place, self.number, _WeightRequest.GATHER
+            )
         )
-        return self._lender.in_step.whole(parameter)
+        return self._gatherers.in_step.whole(parameter)
 
     def reduce(self, parameter: Any, gradient: Tensor) -> Tensor:
         """This rank's shard of the mean over ranks. Those whose turn it is not add zeros."""
@@ -85,12 +87,12 @@ class ShardServer:
             transfer |= _WeightRequest.AFTER_DEFERRED
         if not autograd.backward_reaches_all_leaves():
             transfer |= _WeightRequest.RETURNED
-        if not self.wait(TurnRequest(Need.WEIGHT, -self._places[id(parameter)], self.number, transfer)):
+        if not self.wait(TurnRequest(TurnKind.WEIGHT, -self._places[id(parameter)], self.number, transfer)):
             self._require_stored(transfer)
         return self._mean(parameter, gradient, transfer)
 
     def take_first_buffers(self) -> None:
-        self.wait(turn := TurnRequest(Need.BUFFERS, 0, self.number))
+        self.wait(turn := TurnRequest(TurnKind.BUFFERS, 0, self.number))
         self.serve(turn)
 
     def wait(self, turn: TurnRequest) -> bool:
@@ -104,14 +106,14 @@ class ShardServer:
 
     def serve(self, turn: TurnRequest) -> None:
         with frames.RUNTIME, frames.unobserved(), torch.inference_mode(False), torch.no_grad():
-            if turn.need == Need.BUFFERS:
+            if turn.need == TurnKind.BUFFERS:
                 for buffer in (buffer for buffer in self._context.model.buffers() if not buffer.is_inference()):
                     buffer.data.copy_(self._comm.broadcast(buffer.clone(memory_format=torch.contiguous_format)))
-            elif turn.need in (Need.EVALUATION, Need.CALL):
+            elif turn.need in (TurnKind.EVALUATION, TurnKind.CALL):
                 self.prepare()
-            elif turn.need == Need.WEIGHT and turn.detail == _WeightRequest.GATHER:
-                self._lender.in_step.whole(self.parameters[abs(turn.place)], may_share=True)
-            elif turn.need == Need.WEIGHT:
+            elif turn.need == TurnKind.WEIGHT and turn.detail == _WeightRequest.GATHER:
+                self._gatherers.in_step.whole(self.parameters[abs(turn.place)], may_share=True)
+            elif turn.need == TurnKind.WEIGHT:
                 self._require_stored(turn.detail)
                 parameter = self.parameters[abs(turn.place)]
                 accumulate_for_others(parameter, self._mean(parameter, None, turn.detail))
@@ -124,7 +126,7 @@ class ShardServer:
         if gradient is None:
             gradient = torch.zeros(parameter.shape, dtype=dtype, device=self._comm.device)
         summands = ShardingSpec.replicated(parameter.ndim).with_partial(range(parameter.device_mesh.ndim))
-        return self._lender.in_step.shard(parameter, gradient.to(dtype).contiguous(), summands).div_(self._comm.size)
+        return self._gatherers.in_step.shard(parameter, gradient.to(dtype).contiguous(), summands).div_(self._comm.size)
 
     def _require_stored(self, transfer: int) -> None:
         if transfer & _WeightRequest.RETURNED:
@@ -196,7 +198,7 @@ class LocalGatherer(Gatherer):
         if self._is_open:
             self._is_open = False
             if not self.is_alone:
-                self._server.wait(TurnRequest(Need.CALL, -1, self._server.number))
+                self._server.wait(TurnRequest(TurnKind.CALL, -1, self._server.number))
             if self._rejoins:
                 autograd.after_backward(self._context.rejoin)
 

@@ -15,8 +15,9 @@ from torch.distributed.tensor import DTensor
 
 from autopar.ir.layout.spec import ShardingSpec
 from autopar.state.tensors.conversion import own_box, part_like
-from autopar.state.tensors.dtensors import local_of, storage_spec, wrap, wrap_like
+from autopar.state.tensors.dtensors import local_of, wrap, wrap_like
 from autopar.state.tensors.interface import to_global
+from autopar.state.tensors.placements import storage_spec
 from autopar.state.tensors.whole.ranks import before_use
 from autopar.state.tensors.whole.tensor import WholeDTensor
 

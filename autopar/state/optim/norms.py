@@ -16,8 +16,9 @@ from torch.distributed.tensor import DTensor, Placement
 from autopar.base.compat.tensors import dtensor_spec, is_lent, multiply_each_, norms_of, version_of
 from autopar.base.notes import ShardNotes, awaited, notes_of, renote
 from autopar.job.comm.communicator import Comm
-from autopar.state.tensors.dtensors import OnStages, local_values
+from autopar.state.tensors.dtensors import local_values
 from autopar.state.tensors.interface import to_global
+from autopar.state.tensors.placements import OnStages
 from autopar.state.tensors.whole.ranks import before_use
 from autopar.state.tensors.whole.tensor import WholeDTensor
 

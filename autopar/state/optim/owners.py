@@ -12,7 +12,8 @@ from torch.distributed.tensor import DTensor
 
 from autopar.ir.layout.spec import MeshShape, ShardingSpec, coordinate_of
 from autopar.job.comm.communicator import Comm
-from autopar.state.tensors.dtensors import local_of, storage_spec
+from autopar.state.tensors.dtensors import local_of
+from autopar.state.tensors.placements import storage_spec
 
 Window = tuple[slice, ...]
 

@@ -16,8 +16,8 @@ from torch.distributed.tensor import DTensor
 from autopar.base.compat import patches
 from autopar.base.compat.tensors import StridedShard
 from autopar.base.errors import OptionError
-from autopar.state.tensors.dtensors import OnStages, local_of
-from autopar.state.tensors.placements import FactorShard, indices_of, layout_of
+from autopar.state.tensors.dtensors import local_of
+from autopar.state.tensors.placements import FactorShard, OnStages, indices_of, layout_of
 
 Boxes = dict[torch.Size, Tensor]
 """Views of the local tensor, by their first corner in the whole."""

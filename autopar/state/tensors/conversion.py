@@ -15,8 +15,8 @@ from autopar.ir.layout.convert import LOCAL_KINDS, moves
 from autopar.ir.layout.spec import ShardingSpec, empty_shape
 from autopar.job.comm import agreement
 from autopar.job.comm.communicator import Comm
-from autopar.state.tensors.dtensors import local_of, same_layout, storage_spec, wrap_like
-from autopar.state.tensors.placements import layout_of
+from autopar.state.tensors.dtensors import local_of, same_layout, wrap_like
+from autopar.state.tensors.placements import layout_of, storage_spec
 
 _own_meshes: weakref.WeakValueDictionary[int, DeviceMesh] = weakref.WeakValueDictionary()
 """By ``id``, since a mesh from another rank's file equals this rank's."""

@@ -1,61 +1,44 @@
-"""``DTensor``s in storage layouts: between their placements and our layouts, without DTensor's dispatch."""
+"""Making ``DTensor``s of local tensors, and reading their parts, without DTensor's dispatch."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+from torch.distributed.tensor import DTensor
 
-from autopar.base.compat.tensors import CellTensor, DTensorMeta, DTensorSpec, ShardCell, dtensor_spec
+from autopar.base.compat.tensors import (
+    CellTensor,
+    DTensorMeta,
+    DTensorSpec,
+    ShardCell,
+    dtensor_spec,
+)
 from autopar.base.compat.tensors import local_of as local_of
-from autopar.base.errors import OptionError
 from autopar.base.notes import values_of
-from autopar.ir.layout.spec import Factor, ShardingSpec
-
-
-class OnStages(Placement):
-    """Mesh axis 0 of a tensor that is empty on all stages but these. Torch's own operators refuse it."""
-
-    def __init__(self, stages: tuple[int, ...]) -> None:
-        super().__init__()
-        self.stages = stages
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, OnStages) and self.stages == other.stages
-
-    def __hash__(self) -> int:
-        return hash(self.stages)
-
-    def __reduce__(self) -> tuple[type, tuple]:
-        return OnStages, (self.stages,)
-
-    def __repr__(self) -> str:
-        return f"OnStages({self.stages})"
-
-
-def placements_of(spec: ShardingSpec, axes: int) -> tuple[Placement, ...]:
-    """DTensor's spelling of a layout of whole dimensions whose axes are in mesh order."""
-    placements: list[Placement] = [Partial() if axis in spec.partial else Replicate() for axis in range(axes)]
-    for index, dim in enumerate(spec.dims):
-        assert len(dim) == 1 and list(dim[0].axes) == sorted(dim[0].axes), f"{spec} is no storage layout"
-        for axis in dim[0].axes:
-            placements[axis] = Shard(index)
-    return (OnStages(spec.stages), *placements[1:]) if spec.stages else tuple(placements)
+from autopar.ir.layout.spec import ShardingSpec
+from autopar.state.tensors.placements import OnStages as OnStages
+from autopar.state.tensors.placements import is_storage_layout, placements_of
+from autopar.state.tensors.placements import storage_spec as storage_spec
 
 
 def wrap(local: Tensor, mesh: DeviceMesh, spec: ShardingSpec, shape: Sequence[int], kind: Any = DTensor) -> DTensor:
     """The contiguous tensor of global ``shape`` of which this rank holds ``local``, on any device, uncopied."""
-    strides, stride = [], 1
-    for size in reversed(shape):
-        strides.append(stride)
-        stride *= max(size, 1)
-    meta = DTensorMeta(torch.Size(shape), tuple(reversed(strides)), local.dtype)
-    layout = DTensorSpec(mesh, placements_of(spec, mesh.ndim), tensor_meta=meta)
-    return DTensor.__new__(kind, local.detach() if local.requires_grad else local, layout, requires_grad=False)
+    strides = tuple(math.prod(max(size, 1) for size in shape[dim + 1 :]) for dim in range(len(shape)))
+    meta = DTensorMeta(torch.Size(shape), strides, local.dtype)
+    placements = placements_of(spec, tuple(shape), tuple(mesh.shape))
+    # Unless told otherwise, torch reads a strided placement as an order of axes, which an inner factor is not.
+    is_order = False if any(len(dim) > 1 for dim in spec.dims) else None
+    layout = DTensorSpec(mesh, placements, tensor_meta=meta, use_strided_shard_as_shard_order=is_order)
+    tensor = DTensor.__new__(kind, local.detach() if local.requires_grad else local, layout, requires_grad=False)
+    if not is_storage_layout(spec):
+        assert kind is DTensor, f"{spec} is no storage layout"
+        vars(tensor)["_autopar_spelling"] = (placements, tuple(shape), spec)
+    return tensor
 
 
 def wrap_like(local: Tensor, like: DTensor) -> DTensor:
@@ -76,23 +59,3 @@ def local_values(gradient: Tensor) -> Tensor:
 def same_layout(first: DTensor, second: DTensor) -> bool:
     ours, theirs = dtensor_spec(first), dtensor_spec(second)
     return ours is theirs or (ours.placements == theirs.placements and ours.mesh == theirs.mesh)
-
-
-def storage_spec(tensor: DTensor) -> ShardingSpec:
-    """The layout of a ``DTensor`` that ``wrap`` could have made."""
-    axes: list[list[int]] = [[] for _ in range(tensor.ndim)]
-    partial: list[int] = []
-    stages: tuple[int, ...] = ()
-    for axis, placement in enumerate(tensor.placements):
-        if type(placement) is Shard:
-            axes[placement.dim].append(axis)
-        elif type(placement) is OnStages:
-            stages = placement.stages
-        elif placement == Partial():
-            partial.append(axis)
-        elif not placement.is_replicate():
-            raise OptionError(
-                f"A parameter cannot be stored with the placement {placement!r}. "
-                "Redistribute it to Shard and Replicate placements."
-            )
-    return ShardingSpec(tuple((Factor(None, tuple(found)),) for found in axes), tuple(partial), stages)

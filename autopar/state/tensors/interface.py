@@ -19,7 +19,7 @@ from autopar.job.mesh import check_mesh, init_mesh
 from autopar.state.tensors import boxes
 from autopar.state.tensors.conversion import local_in, with_sums_only
 from autopar.state.tensors.dtensors import local_of, wrap
-from autopar.state.tensors.placements import is_storage_layout, layout_of, wrap_any
+from autopar.state.tensors.placements import is_storage_layout, layout_of
 from autopar.state.tensors.whole.ranks import before_use
 from autopar.state.tensors.whole.tensor import Whole, WholeDTensor, install
 
@@ -216,7 +216,7 @@ def _wrap(local: Tensor, mesh: DeviceMesh, spec: ShardingSpec, shape: Sequence[i
         return wrap(local, mesh, spec, shape, WholeDTensor)
     if not is_storage_layout(spec) or spec.stages:
         boxes.install()
-    return wrap_any(local, mesh, spec, shape)
+    return wrap(local, mesh, spec, shape)
 
 
 def _shard_along(tensor: Tensor, where: Where, dim: int) -> DTensor:

@@ -7,24 +7,41 @@ torch gives that the same elements as we do. The few layouts that remain get a p
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from functools import lru_cache
 from itertools import permutations, product
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from autopar.base.compat.tensors import DTensorSpec, StridedShard, dtensor_spec
+from autopar.base.compat.tensors import StridedShard
 from autopar.base.errors import OptionError
 from autopar.ir.layout.sizes import piece_length, piece_start
 from autopar.ir.layout.spec import Coordinate, Dim, Factor, MeshShape, ShardingSpec, normalize_dim, pieces
-from autopar.state.tensors.dtensors import OnStages, wrap
 
 Strides = tuple[tuple[int, int], ...]
 """Each mesh axis that cuts a dimension, in mesh order, with its split factor."""
+
+
+class OnStages(Placement):
+    """Mesh axis 0 of a tensor that is empty on all stages but these. Torch's own operators refuse it."""
+
+    def __init__(self, stages: tuple[int, ...]) -> None:
+        super().__init__()
+        self.stages = stages
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, OnStages) and self.stages == other.stages
+
+    def __hash__(self) -> int:
+        return hash(self.stages)
+
+    def __reduce__(self) -> tuple[type, tuple]:
+        return OnStages, (self.stages,)
+
+    def __repr__(self) -> str:
+        return f"OnStages({self.stages})"
 
 
 class FactorShard(Placement):
@@ -48,21 +65,12 @@ class FactorShard(Placement):
 
 
 def is_storage_layout(spec: ShardingSpec) -> bool:
-    return all(len(dim) == 1 and list(dim[0].axes) == sorted(dim[0].axes) for dim in spec.dims)
+    """Whether it cuts only whole dimensions, with axes in mesh order."""
+    return all(map(_is_in_mesh_order, spec.dims))
 
 
-def wrap_any(local: Tensor, mesh: DeviceMesh, spec: ShardingSpec, shape: Sequence[int]) -> DTensor:
-    """``wrap`` for every layout."""
-    if is_storage_layout(spec):
-        return wrap(local, mesh, spec, shape)
-    meta = dtensor_spec(wrap(local, mesh, ShardingSpec.replicated(len(shape)), shape)).tensor_meta
-    placements = _encode(spec, tuple(shape), tuple(mesh.shape))
-    # Unless told otherwise, torch reads a strided placement as an order of axes, which an inner factor is not.
-    is_order = False if any(len(dim) > 1 for dim in spec.dims) else None
-    layout = DTensorSpec(mesh, placements, tensor_meta=meta, use_strided_shard_as_shard_order=is_order)
-    tensor: Any = DTensor(local.detach(), layout, requires_grad=False)
-    tensor._autopar_spelling = (placements, tuple(shape), spec)
-    return tensor
+def _is_in_mesh_order(dim: Dim) -> bool:
+    return len(dim) == 1 and list(dim[0].axes) == sorted(dim[0].axes)
 
 
 def layout_of(tensor: DTensor) -> ShardingSpec:
@@ -73,12 +81,23 @@ def layout_of(tensor: DTensor) -> ShardingSpec:
     return _decode(tuple(tensor.placements), tuple(tensor.shape), tuple(tensor.device_mesh.shape))
 
 
+def storage_spec(tensor: DTensor) -> ShardingSpec:
+    """The layout of a ``DTensor`` that could be a master."""
+    spec = _decode(tuple(tensor.placements), tuple(tensor.shape), tuple(tensor.device_mesh.shape))
+    if not is_storage_layout(spec):
+        raise OptionError(
+            f"A parameter cannot be stored with the placements {tensor.placements}. "
+            "Redistribute it to Shard and Replicate placements."
+        )
+    return spec
+
+
 @lru_cache(maxsize=1024)
-def _encode(spec: ShardingSpec, shape: tuple[int, ...], mesh: MeshShape) -> tuple[Placement, ...]:
+def placements_of(spec: ShardingSpec, shape: tuple[int, ...], mesh: MeshShape) -> tuple[Placement, ...]:
     placements: list[Placement] = [Partial() if axis in spec.partial else Replicate() for axis in range(len(mesh))]
     for index, (dim, size) in enumerate(zip(spec.dims, shape, strict=True)):
         strides = _strides(dim, mesh)
-        exact = _is_exact(dim, strides, size, mesh)
+        exact = _is_in_mesh_order(dim) or _is_exact(dim, strides, size, mesh)
         for axis, split_factor in strides:
             if not exact:
                 placements[axis] = FactorShard(spec)

@@ -18,7 +18,8 @@ from autopar.ir.layout.spec import ShardingSpec
 from autopar.job.comm import agreement
 from autopar.job.comm.communicator import Comm
 from autopar.state.tensors.conversion import convert, local_in, part_like
-from autopar.state.tensors.dtensors import same_layout, storage_spec, wrap_like
+from autopar.state.tensors.dtensors import same_layout, wrap_like
+from autopar.state.tensors.placements import storage_spec
 
 _SAMPLE_SIZE = 4093
 _LABEL = "_autopar_label"

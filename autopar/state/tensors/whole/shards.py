@@ -14,7 +14,8 @@ from autopar.base.tensors import map_tensors
 from autopar.ir.layout.spec import Factor, MeshShape, ShardingSpec
 from autopar.job.comm.communicator import Comm
 from autopar.state.tensors.conversion import convert, own_box
-from autopar.state.tensors.dtensors import local_of, same_layout, storage_spec, wrap_like
+from autopar.state.tensors.dtensors import local_of, same_layout, wrap_like
+from autopar.state.tensors.placements import storage_spec
 from autopar.state.tensors.whole import ranks
 from autopar.state.tensors.whole.calls import OperatorCall
 from autopar.state.tensors.whole.views import ViewTensor, is_plain, whole_of

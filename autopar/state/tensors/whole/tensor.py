@@ -21,7 +21,8 @@ from autopar.job.comm.communicator import Comm
 from autopar.job.pinned import host_empty
 from autopar.state.tensors import boxes
 from autopar.state.tensors.conversion import local_in
-from autopar.state.tensors.dtensors import OnStages, local_of, same_layout, storage_spec, wrap, wrap_like
+from autopar.state.tensors.dtensors import local_of, same_layout, wrap, wrap_like
+from autopar.state.tensors.placements import OnStages, storage_spec
 from autopar.state.tensors.whole import operators, pickling, ranks
 from autopar.state.tensors.whole.calls import OperatorCall
 from autopar.state.tensors.whole.views import ViewTensor, sharded_behind, whole_of
