@@ -21,8 +21,7 @@ def products_add(options: Options, microbatches: int) -> bool:
 
 def adding_products(code: Code, has_totals: bool) -> Iterator[tuple[Instruction, Instruction, Resharding]]:
     """Each of one chunk's, with its reduction. Only a call that ``has_totals`` sums gradients that are not put off."""
-    readers = Counter(register.owner for each in code.instructions() for register in each.inputs)
-    readers.update(register.owner for segment in code.segments for register in segment.exports.values())
+    readers = Counter(register.owner for segment in code.segments for register in segment.reads())
     makers = {each.outputs[0]: each for each in code.instructions() if each.function in _PRODUCTS}
     for start in (each for each in code.instructions() if each.role == "reduce"):
         for resharding in start.reshardings:
@@ -36,4 +35,4 @@ def adding_products(code: Code, has_totals: bool) -> Iterator[tuple[Instruction,
 def accumulate_in_products(code: Code, has_totals: bool) -> None:
     for product, start, resharding in list(adding_products(code, has_totals)):
         product.function = "add_product"
-        product.args = (RuntimeArg.SUMS, start.args[-2], start.reshardings.index(resharding), *product.args)
+        product.args = (RuntimeArg.SUMS, start.transfer, start.reshardings.index(resharding), *product.args)

@@ -47,9 +47,8 @@ def place_transfers(target: Target, segments: Sequence[Segment], settings: Bucke
             parts[-1].gradients += segment.gradients
             placed += _merge_idle(parts)
         else:
-            placed.append(
-                Segment(segment.kind, [each for part in parts for each in part.instructions], segment.exports)
-            )
+            instructions = [each for part in parts for each in part.instructions]
+            placed.append(Segment(segment.kind, instructions, segment.exports))
     return Code(placed)
 
 
@@ -131,10 +130,10 @@ class _Placer:
     def _size_bytes(self, resharding: Resharding) -> int:
         """The size on the first rank, so that every rank forms the same buckets."""
         converter = self._target.space.converter(resharding.parameter.meta)
-        sizes = [converter.step_bytes(step) for step in resharding.steps] or [
-            converter.local_bytes(resharding.policy.storage)
-        ]
-        return max(sizes) * resharding.wire_dtype.itemsize // resharding.parameter.meta.dtype.itemsize
+        size = max(
+            map(converter.step_bytes, resharding.steps), default=converter.local_bytes(resharding.policy.storage)
+        )
+        return size * resharding.wire_dtype.itemsize // resharding.parameter.meta.dtype.itemsize
 
     def _transfers(
         self,

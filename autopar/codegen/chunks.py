@@ -12,10 +12,10 @@ from autopar.codegen.wiring import (
     carried_key,
     carried_spec,
     carried_values,
+    delivered,
     place_of,
     result_keys,
     sent_key,
-    threaded_reads,
     whole_key,
 )
 from autopar.ir.layout.convert import Step
@@ -23,7 +23,7 @@ from autopar.ir.layout.sizes import piece_length
 from autopar.ir.layout.spec import ShardingSpec
 from autopar.ir.pipeline import Slice, whole_call
 from autopar.ir.program import gradient_key, output_key, update_key
-from autopar.ops.kernels.microbatches import weighted
+from autopar.ops.kernels.shares import weighted
 from autopar.space.loop import Share
 from autopar.space.nodes import Op, Read, Slot, Value
 from autopar.space.space import Decisions
@@ -38,7 +38,7 @@ class ChunkLowering(Lowering):
         self.slices: dict[bool, dict[str, Slice]] = {False: {}, True: {}}
         """What its forward and its backward take from whole tensors."""
         self._is_backward = False
-        self._results = {*target.space.direct, *threaded_reads(target.space)}
+        self._results = delivered(target.space)
 
     def forward(self) -> Segment:
         self._lower()
@@ -120,7 +120,7 @@ class ChunkLowering(Lowering):
         if not power or axis is None:
             return register
         own = piece_length(rows, self._space.mesh[axis], self._target.coordinate[axis])
-        return self._apply(weighted, (Slot(0), *(own, rows)[:: power or 1]), register)
+        return self._apply(weighted, (Slot(0), own, rows) if power > 0 else (Slot(0), rows, own), register)
 
     def _is_whole(self, value: Value) -> bool:
         """Whether it comes from the parts that run once, or from the caller, for the whole batch."""
@@ -181,7 +181,7 @@ class OnceLowering(Lowering):
             if value in summands or any(read.reader and read.reader not in loop.once for read in value.reads):
                 self._restore(value)
                 self._segment.exports[whole_key(value)] = self._copy(value, ShardingSpec.replicated(value.meta.ndim))
-        own = {*space.direct, *threaded_reads(space)}
+        own = delivered(space)
         for read, key in result_keys(space).items():
             if read not in own and name == ("closing" if read.backward else "epilogue"):
                 register = self._read(read, space.results[read])

@@ -11,8 +11,8 @@ import torch
 
 from autopar.ir.layout.convert import Move, Step
 from autopar.ir.layout.sizes import Hints, Shape, evaluate
-from autopar.ir.pipeline import Slice, whole_call
-from autopar.ir.schedules import Action, schedule
+from autopar.ir.pipeline import Slice
+from autopar.job.comm.transfer import Transfer
 from autopar.ops.rules.algorithm import Work
 from autopar.ops.rules.options import Option
 from autopar.space.chunks import Staging
@@ -106,6 +106,11 @@ class Instruction:
     tile: Option | None = None
     """The option with one more axis, where it computes only a tile of the positions."""
 
+    @property
+    def transfer(self) -> Transfer:
+        """Of a gather or a reduction."""
+        return self.args[-2]
+
 
 @dataclass(eq=False)
 class Segment:
@@ -120,6 +125,10 @@ class Segment:
     gathers: list[Resharding] = field(default_factory=list)
     reductions: list[Resharding] = field(default_factory=list)
     """Both wait here until ``place_transfers`` makes instructions of them."""
+
+    def reads(self) -> list[Register]:
+        """With each register as often as it is read or exported."""
+        return [*(register for each in self.instructions for register in each.inputs), *self.exports.values()]
 
 
 @dataclass
@@ -146,7 +155,6 @@ class CallCode:
     """The instructions of a whole call. A plain call has one chunk, and nothing that runs once."""
 
     staging: Staging
-    runs_ahead: bool
     once: Code
     chunks: dict[int, Code] = field(default_factory=dict)
     slices: dict[tuple[int, bool], tuple[Slice, ...]] = field(default_factory=dict)
@@ -154,13 +162,3 @@ class CallCode:
     @property
     def codes(self) -> list[Code]:
         return [self.once, *self.chunks.values()]
-
-    def actions(self, stage: int, microbatches: int) -> list[Action]:
-        """Those that have code, in order."""
-        loop = schedule(self.staging.schedule, self.staging.stages, len(self.staging.starts), microbatches)[stage]
-        order = whole_call(lambda kinds: (action for action in loop if action.kind in kinds), self.runs_ahead)
-        return [action for actions in order for action in actions if self.segments(action)]
-
-    def segments(self, action: Action) -> list[Segment]:
-        codes = (self.once, self.chunks.get(action.chunk, Code([])))
-        return [segment for code in codes for segment in code.segments if segment.kind == action.kind]

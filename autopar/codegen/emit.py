@@ -20,19 +20,8 @@ from autopar.ops.kernels.attention import TENSORS
 from autopar.ops.rules.algorithm import RuntimeArg
 from autopar.space.nodes import Slot
 
-_LITERALS = (
-    type(None),
-    bool,
-    int,
-    float,
-    complex,
-    str,
-    slice,
-    torch.dtype,
-    torch.device,
-    torch.memory_format,
-    torch.layout,
-)
+LITERALS = (type(None), int, float, complex, str, slice, torch.dtype, torch.device, torch.memory_format, torch.layout)
+"""The arguments that a graph's code spells out."""
 _QUICK_VIEWS = {
     torch.ops.aten.reshape.default: torch.reshape,
     torch.ops.aten.t.default: torch.t,
@@ -106,7 +95,7 @@ class GraphWriter:
         return trace_to_modules(fx.GraphModule(self._objects, self.graph, name))
 
     def _argument(self, arg: Any, inputs: Sequence[Register]) -> Any:
-        if isinstance(arg, _LITERALS):
+        if isinstance(arg, LITERALS):
             return arg
         if isinstance(arg, Slot):
             return self.node(inputs[arg.index])
@@ -131,23 +120,20 @@ class Emitter:
         """
         self._sizes, self._padded = sizes, padded
         self._keys: dict[Register, str] = {}
-        self._last_segment: dict[Register, Segment] = {}
-        for segment in code.segments:
-            inputs = (register for instruction in segment.instructions for register in instruction.inputs)
-            self._last_segment.update(dict.fromkeys((*inputs, *segment.exports.values()), segment))
+        self._last_segment = {register: segment for segment in code.segments for register in segment.reads()}
 
     def emit(self, segment: Segment) -> fx.GraphModule:
         """Call it for each segment in order."""
 
         def fetch(item: Any) -> fx.Node:
-            if isinstance(item, Register):
-                key = item.key or self._keys[item]
-                if item.key is None and self._last_segment[item] is segment:
-                    return writer.graph.call_method("pop", (state, key))
+            if isinstance(item, RuntimeArg):
+                key = f"#{item.value}"
+            elif not isinstance(item, Register):
+                key = self._sizes.setdefault(item, f"#size {item}")
+            elif item.key is None and self._last_segment[item] is segment:
+                return writer.graph.call_method("pop", (state, self._keys[item]))
             else:
-                key = (
-                    f"#{item.value}" if isinstance(item, RuntimeArg) else self._sizes.setdefault(item, f"#size {item}")
-                )
+                key = item.key or self._keys[item]
             return writer.graph.call_function(operator.getitem, (state, key))
 
         writer = GraphWriter(fetch)

@@ -35,20 +35,6 @@ class RegionProgress:
         self.phase, self.size, self.begun = Phase("Compiling with Inductor"), 0, 0
 
 
-def compile_region(
-    graph_module: fx.GraphModule,
-    has_replicas: bool = True,
-    progress: RegionProgress | None = None,
-    varying: Iterable[tuple[int, int]] = (),
-) -> Boxed:
-    """At first only the ``varying`` (argument, dimension) pairs are symbols. Sizes that are seen to change join them.
-
-    Inductor picks reduction kernels by timing them, so ranks may round differently. Where other ranks repeat some of
-    the work, ``has_replicas`` forbids that.
-    """
-    return Region(graph_module, has_replicas, progress or RegionProgress(), set(varying))
-
-
 class _InlineKernels(TorchFunctionMode):
     """Runs our operators' Python kernels in their place, so that Inductor can fuse what is inside."""
 
@@ -78,16 +64,26 @@ def _kinds(args: list[Any]) -> list[Any]:
 
 
 class Region:
+    """At first only the ``varying`` (argument, dimension) pairs are symbols. Sizes that are seen to change join them.
+
+    Inductor picks reduction kernels by timing them, so ranks may round differently. Where other ranks repeat some of
+    the work, ``has_replicas`` forbids that.
+    """
+
     def __init__(
-        self, graph_module: fx.GraphModule, has_replicas: bool, progress: RegionProgress, varying: set[tuple[int, int]]
+        self,
+        graph_module: fx.GraphModule,
+        has_replicas: bool = True,
+        progress: RegionProgress | None = None,
+        varying: Iterable[tuple[int, int]] = (),
     ) -> None:
-        self.graph_module, self._has_replicas, self._progress = graph_module, has_replicas, progress
-        progress.size += 1
+        self.graph_module, self._has_replicas, self._progress = graph_module, has_replicas, progress or RegionProgress()
+        self._progress.size += 1
         self.versions: list[_Version] = []
         self.__name__ = "region"
         self._known: dict[tuple[Any, ...], Boxed] = {}
         self._first_sizes: dict[tuple[int, int], Any] = {}
-        self._varying = varying
+        self._varying = set(varying)
 
     def __call__(self, args: list[Any]) -> Sequence[Any]:
         return self.code_for(args)(args)

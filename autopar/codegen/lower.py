@@ -8,13 +8,13 @@ as reshardings, which ``place_transfers`` places.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from autopar.codegen.code import Instruction, OperatorRun, Purpose, Register, Resharding, Segment
 from autopar.ir.graph import TensorMeta
+from autopar.ir.interpret import map_instances, reachable
 from autopar.ir.layout.convert import Converter, Cut, Step, localize
 from autopar.ir.layout.spec import Coordinate, ShardingSpec
 from autopar.ir.pipeline import MICROBATCH
@@ -22,7 +22,7 @@ from autopar.ops.kernels.random import seeded
 from autopar.ops.rules.algorithm import Expansion, PartResult, RuntimeArg
 from autopar.ops.rules.options import Option
 from autopar.ops.rules.rank import expand
-from autopar.space.nodes import Op, Read, Slot, Value, replace
+from autopar.space.nodes import Op, Read, Slot, Value
 from autopar.space.recompute import is_dropped
 from autopar.space.space import Decisions, Policy, Space
 from autopar.space.tiles import TILES
@@ -58,13 +58,8 @@ class Target:
 
     def wire_dtype(self, parameter: Value) -> torch.dtype:
         """The dtype in which a parameter's gradient is reduced."""
-        stored = stored_dtype(parameter)
+        stored = parameter.stored.dtype
         return self.reduce_dtype if self.reduce_dtype and stored.is_floating_point else stored
-
-
-def stored_dtype(parameter: Value) -> torch.dtype:
-    assert parameter.source is not None
-    return parameter.source.stored_dtype or parameter.meta.dtype
 
 
 def _own_operands(
@@ -78,7 +73,7 @@ def _own_operands(
         assert register is not None
         return read.setdefault(register, Slot(len(read)))
 
-    return replace(args, (Slot, PartResult), slot), list(read)
+    return map_instances(args, (Slot, PartResult), slot), list(read)
 
 
 def invoke(
@@ -111,6 +106,20 @@ def invoke(
         made += outputs
     results += (made[result.number] if result else None for result in expansion.results)
     return instructions, results
+
+
+def conversion(
+    target: Target, step: Step, meta: TensorMeta, source: Register, block: int
+) -> tuple[Instruction, Register]:
+    """The instruction of one step between layouts, and its result."""
+    assert step.axis != target.space.grid.time_axis, step
+    move, result = localize(step, meta.shape, target.mesh, target.coordinate), target.register(meta, step.after)
+    if step.kind == "slice" and isinstance(move.part, Cut):
+        result.is_dense = False
+        if move.part.outer == 1 and math.prod(source.shape[: move.part.dim]) == 1:
+            result.view_of = source.owner
+    args = (RuntimeArg.COMM, Slot(0), step.kind, step.axis, *(cut and tuple(cut) for cut in (move.join, move.part)))
+    return Instruction("convert", "move", args, [source], [result], block, step=step), result
 
 
 class Lowering:
@@ -148,7 +157,7 @@ class Lowering:
         return self._read(read, spec)
 
     def _call(self, op: Op, option: Option, inputs: list[Register], role: Purpose) -> list[Register | None]:
-        salt = self._salt(op, option) if "random" in op.node.meta else None
+        salt = self._salt(op, option) if op.is_random else None
         instructions, results = invoke(self._target, op, option, inputs, role, self._block, salt)
         self._segment.instructions += instructions
         return results
@@ -189,27 +198,12 @@ class Lowering:
 
     def _convert(self, register: Register, meta: TensorMeta, path: tuple[Step, ...]) -> Register:
         for step in path:
-            move = localize(step, meta.shape, self._space.mesh, self._target.coordinate)
-            result = self._target.register(meta, step.after)
-            assert step.axis != self._space.grid.time_axis, step
-            if step.kind == "slice" and isinstance(move.part, Cut):
-                result.is_dense = False
-                if move.part.outer == 1 and math.prod(register.shape[: move.part.dim]) == 1:
-                    result.view_of = register.owner
-            args = (
-                RuntimeArg.COMM,
-                Slot(0),
-                step.kind,
-                step.axis,
-                *(cut and tuple(cut) for cut in (move.join, move.part)),
-            )
-            instruction = Instruction("convert", "move", args, [register], [result], self._block, step=step)
+            instruction, register = conversion(self._target, step, meta, register, self._block)
             if isinstance(self._serving, str):
                 instruction.output = self._serving
             else:
                 instruction.op = self._serving
             self._segment.instructions.append(instruction)
-            register = result
         return register
 
     def _apply(self, function: Any, args: tuple[Any, ...], *inputs: Register, **kwargs: Any) -> Register:
@@ -230,7 +224,7 @@ class Lowering:
         if value in self._copies:
             return
         if self._is_recomputed(value):
-            for op in sorted(set(self._missing_ops(value)), key=lambda op: op.index):
+            for op in sorted(self._missing_ops(value), key=lambda op: op.index):
                 self._run(op, "compute" if self._forward_copies.keys().isdisjoint(op.values()) else "recompute")
             return
         spec = self._decisions.spec(self._space.held(value))
@@ -254,19 +248,19 @@ class Lowering:
             return not all(self._policy(parameter).keep for parameter in value.weights)
         return is_dropped(value, self._decisions.levels[value.op.block], self._space.hints)
 
-    def _missing_ops(self, value: Value) -> Iterator[Op]:
-        pending, seen = [value], set()
-        while pending:
-            value = pending.pop()
-            if value.op and value not in seen and value not in self._copies and self._is_recomputed(value):
-                seen.add(value)
-                pending += (read.base for read in value.op.reads)
-                yield value.op
+    def _missing_ops(self, value: Value) -> set[Op]:
+        """Those that make the value again, from what this segment has or can fetch."""
+
+        def missing(each: Value) -> list[Value]:
+            bases = (read.base for read in each.op.reads) if each.op else ()
+            return [base for base in bases if base not in self._copies and self._is_recomputed(base)]
+
+        return {each.op for each in reachable([value], missing) if each.op}
 
     def _gather(self, parameter: Value, spec: ShardingSpec) -> Register:
         policy = self._policy(parameter)
         if parameter not in self._masters:
-            self._masters[parameter] = self._target.register(parameter.meta, policy.storage, stored_dtype(parameter))
+            self._masters[parameter] = self._target.register(parameter.meta, policy.storage, parameter.stored.dtype)
             self._masters[parameter].key = parameter.node.name
         master = self._masters[parameter]
         if spec == policy.storage and master.dtype == parameter.meta.dtype and not policy.offload:
@@ -278,7 +272,7 @@ class Lowering:
 
     def _reshard_gradient(self, parameter: Value, spec: ShardingSpec, gradient: Register) -> None:
         storage = self._policy(parameter).storage
-        result = self._target.register(parameter.meta, storage, stored_dtype(parameter))
+        result = self._target.register(parameter.meta, storage, parameter.stored.dtype)
         wire_dtype = self._target.wire_dtype(parameter) if spec.partial else result.dtype
         resharding = self._reshard(parameter, spec, storage, wire_dtype, gradient, result)
         self._segment.reductions.append(resharding)

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from autopar.codegen.code import Instruction, Register, Resharding, Segment
-from autopar.codegen.lower import Target
-from autopar.ir.layout.convert import Converter, localize
+from autopar.codegen.lower import Target, conversion
+from autopar.ir.layout.convert import Converter
 from autopar.ir.layout.spec import ShardingSpec, pieces
 from autopar.ops.kernels import float8
 from autopar.ops.rules.algorithm import Algorithm, RuntimeArg, Traffic, Work
@@ -103,7 +103,7 @@ class _Scales:
         first = self._calls[_scale_op(reshardings[0].parameter)]
         assert first.option is not None
         self._op, self._option = first.op, replace(first.option, algorithm=_TOGETHER)
-        self._own: dict[Value, float8.Piece] = {}
+        self._own: dict[Value, float8.ScaleRange] = {}
         self.instructions: list[Instruction] = []
         wholes, total = [], 0
         for resharding in reshardings:
@@ -136,16 +136,13 @@ class _Scales:
         args = (Slot(0), Slot(1), self._own[resharding.parameter])
         return self._instruction(float8.quantize_shard, args, [master, self._all], shard, work)
 
-    def _place(self, resharding: Resharding, start: int) -> float8.Piece:
-        parameter, dim = resharding.parameter, _scale_op(resharding.parameter).node.args[1]  # type: ignore[union-attr]
-        size: Any = 1
-        offset: Any = 0
-        count: Any = 1
-        if isinstance(dim, int):
+    def _place(self, resharding: Resharding, start: int) -> float8.ScaleRange:
+        parameter = resharding.parameter
+        dim: Any = _scale_op(parameter).node.args[1]  # type: ignore[union-attr]
+        size, offset, count = 1, 0, 1
+        if dim is not None:
             cut = resharding.policy.storage.dims[dim], parameter.meta.shape[dim]
             ((size, offset, count),) = pieces(*cut, self._target.space.mesh, self._target.coordinate)
-        else:
-            dim = None
         self._own[parameter] = dim, start + offset, count
         return dim, start, size
 
@@ -155,12 +152,9 @@ class _Scales:
         meta, spec = call.op.result.meta, call.option.outputs[0]
         whole = ShardingSpec.replicated(meta.ndim)
         for step in Converter(meta.shape, 1, mesh, (whole, spec)).path(whole, spec):
-            move = localize(step, meta.shape, mesh, self._target.coordinate)
-            args = (RuntimeArg.COMM, Slot(0), step.kind, step.axis, None, move.part and tuple(move.part))
-            piece = self._target.register(meta, step.after)
-            piece.view_of, piece.is_dense = self._all, False
-            self.instructions.append(Instruction("convert", "move", args, [register], [piece], self._block, step=step))
-            register = piece
+            instruction, register = conversion(self._target, step, meta, register, self._block)
+            register.view_of = self._all
+            self.instructions.append(instruction)
         return register
 
     def _add(self, function: Any, args: tuple[Any, ...], inputs: list[Register], out: Register, work: Work) -> Register:

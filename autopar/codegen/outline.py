@@ -14,7 +14,7 @@ from torch import fx
 
 from autopar.codegen.code import Code, Instruction, Register
 from autopar.codegen.emit import GraphWriter, needs_host
-from autopar.codegen.inductor import RegionProgress, compile_region
+from autopar.codegen.inductor import Region, RegionProgress
 from autopar.codegen.packed import depends
 from autopar.ir.layout.spec import MeshShape
 from autopar.ops.kernels.attention import attention, attention_backward
@@ -29,8 +29,7 @@ def outline(code: Code, mesh: MeshShape, padded: frozenset[sympy.Symbol], widths
     if convolves:
         for segment in code.segments:
             segment.instructions = [each for call in segment.instructions for each in _drawing_in_order(call)]
-    reads = Counter(register for instruction in code.instructions() for register in instruction.inputs)
-    reads.update(register for segment in code.segments for register in segment.exports.values())
+    reads = Counter(register for segment in code.segments for register in segment.reads())
     compiled: dict[str, Callable[..., Any]] = {}
     progress = RegionProgress()
     for segment in code.segments:
@@ -54,7 +53,7 @@ def _in_usual_order(exports: dict[str, Register]) -> Iterator[Instruction]:
 
 def _drawing_in_order(call: Instruction) -> Iterator[Instruction]:
     """Random numbers follow the order in memory, which regions may not leave the same when they recompute."""
-    if call.op is not None and "random" in call.op.node.meta and call.op.node.target not in _ATTENTION:
+    if call.op is not None and call.op.is_random and call.op.node.target not in _ATTENTION:
         inputs = [Register(x.shape, x.dtype) if len(x.shape) > 1 else x for x in call.inputs]
         for given, ordered in zip(call.inputs, inputs, strict=True):
             if ordered is not given:
@@ -70,7 +69,7 @@ def _region_of(padded: frozenset[sympy.Symbol], instruction: Instruction) -> int
     op = instruction.op
     if any(depends(register, padded) for register in (*instruction.inputs, *instruction.outputs)):
         return None
-    is_special = op is not None and ("random" in op.node.meta or op.node.target in _ATTENTION)
+    is_special = op is not None and (op.is_random or op.node.target in _ATTENTION)
     stays_outside = is_special or instruction.is_in_place or instruction.work is not None or needs_host(instruction)
     return instruction.block if instruction.role in ("compute", "recompute") and not stays_outside else None
 
@@ -116,7 +115,7 @@ def _region(
     if key not in compiled:
         shapes = enumerate(item.shape if isinstance(item, Register) else [item] for item in needed)
         varying = {(index, dim) for index, shape in shapes for dim, size in enumerate(shape) if depends(size, widths)}
-        compiled[key] = compile_region(module, any(_is_repeated(i, mesh) for i in run), progress, varying)
+        compiled[key] = Region(module, any(_is_repeated(i, mesh) for i in run), progress, varying)
     slots = tuple(Slot(inputs.index(item)) if isinstance(item, Register) else item for item in needed)
     # The arguments go into a list first, which the region empties: no variable keeps them alive while it runs.
     box, block = Register((0,), torch.uint8), run[0].block

@@ -33,7 +33,7 @@ from autopar.space.space import Decisions
 def make_code(target: Target, decisions: Decisions, backend: str, stage: int | None = None) -> CallCode:
     """The instructions of one stage, or of all. The planner simulates the same ones that a rank runs."""
     space, staging = target.space, decisions.chunks.staging
-    code = CallCode(staging, space.runs_ahead, Code(list(OnceLowering(target, decisions).segments())))
+    code = CallCode(staging, Code(list(OnceLowering(target, decisions).segments())))
     for chunk in (chunk for chunk in range(decisions.chunks.count) if stage in (None, chunk % staging.stages)):
         lowering = ChunkLowering(target, decisions, chunk)
         forward, backward = lowering.forward(), lowering.backward()
@@ -98,7 +98,7 @@ def generate(target: Target, decisions: Decisions, options: Options, stage: int)
         segments=segments,
         gradients=tuple(map(tuple, filter(None, groups or [[value.node.name for value in space.nodes.gradients]]))),
         output_rows=tuple(space.signature.output_rows),
-        is_random=any("random" in op.node.meta for op in space.nodes.ops),
+        is_random=any(op.is_random for op in space.nodes.ops),
         expressions={key: expression for expression, key in sizes.items()},
         traffic=(stage, traffic),
         row_cuts=row_cuts(space, decisions),

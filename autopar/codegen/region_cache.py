@@ -13,14 +13,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import fx
 
 from autopar.base.compat import inductor
 from autopar.base.compat.operators import schema_of
 from autopar.base.sources import source_digest
+from autopar.codegen.emit import LITERALS
 
-_PLAIN = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.memory_format, torch.layout)
 _VERSIONED = ("autopar", "torch", "builtins", "operator", "_operator")
 
 
@@ -55,7 +54,7 @@ def _path(module: fx.GraphModule, fakes: list[Any]) -> Path | None:
 
 
 def _describe(item: Any) -> Any:
-    if isinstance(item, (*_PLAIN, slice, fx.Node)) or schema_of(item) is not None:
+    if isinstance(item, (*LITERALS, fx.Node)) or schema_of(item) is not None:
         return repr(item)
     if isinstance(item, (list, tuple)):
         return [_describe(part) for part in item]

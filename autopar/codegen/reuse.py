@@ -63,7 +63,7 @@ def _is_private(register: Register, shared: set[Register]) -> bool:
 
 def _twins(instruction: Instruction) -> Mapping[int, Callable[..., Any]]:
     op = instruction.op
-    if op is None or instruction.option is None or "random" in op.node.meta or instruction.returns_sequence:
+    if op is None or instruction.option is None or op.is_random or instruction.returns_sequence:
         return {}
     if instruction.work is not None:
         return {}

@@ -24,7 +24,6 @@ from autopar.ops.kernels.library import wide
 from autopar.ops.rules.algorithm import Work
 from autopar.ops.rules.options import Option
 from autopar.space.nodes import Op, Slot
-from autopar.space.recompute import elements
 from autopar.space.tiles import TILES, tiled_option
 
 
@@ -124,9 +123,7 @@ class _Tiler:
             op, call = _invocation(first)
             if not op.operator.is_view:
                 made = (value for value in op.values() if call.results[value.index] in run.tiled)
-                gain += sum(
-                    elements(v.meta, self._space.hints) * (-1) ** (call.results[v.index] in needed) for v in made
-                )
+                gain += sum(v.meta.numel(self._space.hints) * (-1) ** (call.results[v.index] in needed) for v in made)
             elif not needed.isdisjoint(call.results):
                 views.insert(0, first)
                 needed = (needed - {*call.results}) | {call.inputs[0]}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from itertools import count
 
 from autopar.base.errors import PlanError
 from autopar.codegen.code import STARTS, Code, Instruction, Register
@@ -16,9 +17,9 @@ def verify(code: Code) -> None:
     under_way: set[Register | None] = set()
     overwritten: dict[Register, int] = {}
     born: dict[Register | None, int] = {}
-    position = 0
+    positions = count(1)
     for segment in code.segments:
-        for position, instruction in enumerate(segment.instructions, position + 1):  # noqa: B020
+        for instruction, position in zip(segment.instructions, positions, strict=False):
             for register in instruction.inputs:
                 if register not in made and register.key is None:
                     raise _fault(instruction, "reads a tensor that nothing has made")

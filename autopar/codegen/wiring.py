@@ -12,7 +12,7 @@ from autopar.codegen.code import CallCode
 from autopar.codegen.lower import Target
 from autopar.codegen.packed import narrowed_pieces
 from autopar.ir.graph import TensorMeta
-from autopar.ir.layout.convert import Cut, Step, localize
+from autopar.ir.layout.convert import cut_along
 from autopar.ir.layout.sizes import divide, product
 from autopar.ir.layout.spec import ShardingSpec
 from autopar.ir.pipeline import Boundary, Carry, Gradient, Pipeline, Place
@@ -51,9 +51,14 @@ def threaded_reads(space: Space) -> dict[Read, Value]:
     return {r: value for value, r in space.nodes.updates.items() if value in loop.threaded and loop.is_inside(r.base)}
 
 
+def delivered(space: Space) -> set[Value | Read]:
+    """The ends of a call that chunks take and deliver themselves."""
+    return {*space.direct, *threaded_reads(space)}
+
+
 def carried_values(space: Space, decisions: Decisions) -> dict[Value, int]:
     """What the parts that run once take from the loop, and from which chunk."""
-    own = {*space.direct, *threaded_reads(space)}
+    own = delivered(space)
     return decisions.chunks.carried | {r.base: chunk for r, chunk in decisions.chunks.results.items() if r not in own}
 
 
@@ -66,9 +71,8 @@ def carried_spec(space: Space, decisions: Decisions, value: Value) -> ShardingSp
 def place_of(space: Space, value: Value, piece: ShardingSpec) -> Place:
     """Where a layout that is split in time alone has its rows."""
     assert space.grid.time_axis is not None
-    step = Step("slice", space.grid.time_axis, ShardingSpec.replicated(value.meta.ndim), piece)
-    cut = localize(step, value.meta.shape, space.mesh, None).part
-    assert isinstance(cut, Cut)
+    cut = cut_along(piece, space.grid.time_axis, value.meta.shape, space.mesh, None)
+    assert cut is not None
     return cut.dim, cut.outer, divide(product((cut.size, cut.inner)), space.loop.rows)
 
 
@@ -102,7 +106,7 @@ def wire(target: Target, decisions: Decisions, code: CallCode, is_replayed: bool
         },
         early={
             chunk: tuple(
-                (i.args[-2], tuple(str(r.key) for r in i.inputs)) for i in early_gathers(target, own.segments[0])
+                (i.transfer, tuple(str(r.key) for r in i.inputs)) for i in early_gathers(target, own.segments[0])
             )
             for chunk, own in code.chunks.items()
             if not is_replayed  # A recording has its own gathers, and serves one size.

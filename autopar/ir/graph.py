@@ -20,6 +20,7 @@ arguments and shapes as expanded sympy expressions, never as nodes. No operator 
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -27,7 +28,7 @@ import sympy
 import torch
 from torch import fx
 
-from autopar.ir.layout.sizes import Shape
+from autopar.ir.layout.sizes import Hints, Shape, Size, evaluate
 from autopar.ir.packing import Packing
 
 
@@ -39,6 +40,12 @@ class TensorMeta:
     @property
     def ndim(self) -> int:
         return len(self.shape)
+
+    def numel(self, hints: Hints) -> int:
+        return math.prod(evaluate(size, hints) for size in self.shape)
+
+    def nbytes(self, hints: Hints) -> int:
+        return self.numel(hints) * self.dtype.itemsize
 
 
 class ModuleCall(NamedTuple):
@@ -91,3 +98,8 @@ class Joint:
     """Inductor will compile it."""
     analyses: dict[Any, Any] = field(default_factory=dict, repr=False, compare=False)
     """What the planner has derived from the finished graph, so that it does so once."""
+
+    @property
+    def row_count(self) -> Size | None:
+        """``None`` if no input holds the batch's rows."""
+        return next((node.meta["value"].shape[dim] for node, dim in self.rows.items()), None)

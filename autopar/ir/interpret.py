@@ -1,10 +1,10 @@
-"""Running calls of a joint graph on whole, real tensors."""
+"""Walking a joint graph, and running its calls on whole, real tensors."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 import torch
 from torch import fx
@@ -12,16 +12,36 @@ from torch.fx.node import map_aggregate
 
 from autopar.ir.layout.sizes import Hints, evaluate
 
+T = TypeVar("T")
+
+
+def reachable(starts: Iterable[T], following: Callable[[T], Iterable[T]]) -> Iterator[T]:
+    """The starts and all that follows from them, each once, depth first."""
+    seen, pending = set(), list(starts)
+    while pending:
+        if (each := pending.pop()) not in seen:
+            seen.add(each)
+            yield each
+            pending += following(each)
+
 
 def ancestors(nodes: Iterable[fx.Node], known: Iterable[fx.Node] = ()) -> list[fx.Node]:
     """``nodes`` and all that they are computed from, up to but without ``known``, in graph order."""
-    stop, found, waiting = set(known), set(), list(nodes)
-    while waiting:
-        node = waiting.pop()
-        if node not in found and node not in stop:
-            found.add(node)
-            waiting.extend(node.all_input_nodes)
-    return sorted(found)
+    stop = set(known)
+    return sorted(set(reachable(nodes, lambda node: () if node in stop else node.all_input_nodes)) - stop)
+
+
+def map_instances(argument: Any, kind: Any, function: Callable[[Any], Any]) -> Any:
+    """A call's argument with ``function`` applied to each instance of ``kind``, in new lists that a call may empty."""
+    if isinstance(argument, kind):
+        return function(argument)
+    if isinstance(argument, list):
+        return [map_instances(item, kind, function) for item in argument]
+    if type(argument) is tuple:
+        return tuple(map_instances(item, kind, function) for item in argument)
+    if isinstance(argument, dict):
+        return {key: map_instances(item, kind, function) for key, item in argument.items()}
+    return argument
 
 
 def run(nodes: Iterable[fx.Node], values: dict[fx.Node, Any], hints: Hints) -> None:

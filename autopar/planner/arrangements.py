@@ -33,7 +33,7 @@ class Arrangements:
         is_staged = any(spec.stages for spec, _ in task.storage.values())
         self.settled = Grid(tuple(settled or task.mesh), is_staged) if task.storage else None
         joint = task.joint
-        self._rows = next((evaluate(n.meta["value"].shape[dim], joint.hints) for n, dim in joint.rows.items()), 0)
+        self._rows = evaluate(joint.row_count or 0, joint.hints)
         self._layers = functools.cache(lambda is_fine: weighted_blocks(structure(joint, is_fine).blocks))
         self._meshes = self._find_meshes()
 

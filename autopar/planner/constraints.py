@@ -13,7 +13,6 @@ import numpy as np
 import torch
 
 from autopar.base.errors import OptionError, PlanError, did_you_mean
-from autopar.codegen.lower import stored_dtype
 from autopar.codegen.narrow import gathered_dtype
 from autopar.ir.graph import Joint, TensorMeta
 from autopar.ir.layout.spec import MeshShape, ShardingSpec
@@ -24,7 +23,7 @@ from autopar.planner.state import stored_bytes, streaming_bytes
 from autopar.space.blocks import Block
 from autopar.space.groups import Port
 from autopar.space.nodes import Value
-from autopar.space.recompute import LAYERS, LEVELS, Level, elements
+from autopar.space.recompute import LAYERS, LEVELS, Level
 from autopar.space.space import Policy, Space, storages
 from autopar.space.tiles import has_long_rows
 
@@ -151,7 +150,7 @@ class Constraints:
     def policies(self, parameter: Value, is_read_in_backward: bool) -> tuple[Policy, ...]:
         is_released = None if self._released is None else parameter in self._released
         is_trained = parameter in self._space.nodes.gradients
-        facts = (parameter.meta, stored_dtype(parameter), self._space.in_use[parameter], is_trained)
+        facts = (parameter.meta, parameter.stored.dtype, self._space.in_use[parameter], is_trained)
         is_narrowed = gathered_dtype(parameter) != parameter.meta.dtype
         return self._policies(*facts, self._storage.get(parameter.name), is_released, is_read_in_backward, is_narrowed)
 
@@ -178,7 +177,7 @@ class Constraints:
             if settled and isinstance(settled[1], Residency):
                 residencies = [settled[1]]
             elif offload and is_trained and len(storage.split_axes) == finest:
-                residencies += self._streamed_or_kept(elements(meta, {}) * stored.itemsize)
+                residencies += self._streamed_or_kept(meta.numel({}) * stored.itemsize)
             elif may_keep_cast and storage.is_replicated and not offload:
                 residencies.append(Residency(keeps_copy=True))
             for residency, defer in product(residencies, self._defers(storage, offload)):
@@ -235,7 +234,7 @@ class Constraints:
         if share is None:
             return None
         parameters = sorted(self._space.nodes.parameters, key=first_use)
-        sizes = [elements(p.meta, {}) * p.meta.dtype.itemsize for p in parameters]
+        sizes = [p.meta.nbytes({}) for p in parameters]
         left, released = share * sum(sizes), set()
         for slack in (1, 2):  # First those that fit, then one that overshoots by less than what is left.
             for parameter, size in zip(parameters, sizes, strict=True):

@@ -8,7 +8,6 @@ from itertools import accumulate, combinations, cycle, islice, pairwise, product
 
 import numpy as np
 
-from autopar.codegen.lower import stored_dtype
 from autopar.ir.schedules import in_flight, play, schedule
 from autopar.plan.options import Options
 from autopar.planner.pricing import Pricing
@@ -17,7 +16,6 @@ from autopar.space.blocks import Block
 from autopar.space.groups import Member
 from autopar.space.loop import is_weight
 from autopar.space.nodes import Value
-from autopar.space.recompute import elements
 from autopar.space.space import Space
 
 PLAYED_ACTIONS = 50_000
@@ -124,7 +122,7 @@ def _demands(pricing: Pricing, options: Options) -> tuple[list[float], list[floa
             fastest[member] = min(sum(pricing.option(member.op.operator, o)[:2]) for o in member.options)
         times_s.append(sum(fastest[member] for member in members))
         stored = {w: stored_bytes(w) / ranks for w in weights_of(block)}
-        states = (state_bytes(n, stored_dtype(w), w in space.nodes.gradients, options) for w, n in stored.items())
+        states = (state_bytes(n, w.stored.dtype, w in space.nodes.gradients, options) for w, n in stored.items())
         held_bytes.append(sum(state.master + state.gradient + state.optimizer for state in states))
     return times_s, held_bytes, [size / ranks / space.grid.microbatches for size in _entering_bytes(space)]
 
@@ -134,7 +132,7 @@ def _entering_bytes(space: Space) -> list[int]:
     for op in (op for block in space.blocks for op in block.forward):
         for value in (value for value in op.values() if not space.loop.is_local(value)):
             last = max((read.reader.block for read in value.reads if read.reader), default=op.block)
-            size = elements(value.meta, space.hints) * value.meta.dtype.itemsize
+            size = value.meta.nbytes(space.hints)
             changes[op.block + 1] += size
             changes[max(last, op.block) + 1] -= size
     return list(accumulate(changes[:-1]))

@@ -16,7 +16,7 @@ from autopar.planner.state import stored_bytes
 from autopar.space.blocks import Block
 from autopar.space.costs import kernel_kind
 from autopar.space.nodes import Op, Value
-from autopar.space.recompute import LEVELS, elements, saving
+from autopar.space.recompute import LEVELS, saving
 from autopar.space.structure import structure
 
 
@@ -103,10 +103,9 @@ class _Reader:
         forward = [op for op in self._nodes.ops if not op.backward and op.is_heavy]
         queries = [self._shape(op.operands[0]) for op in forward if _is_attention(op)]
         longest = max(queries, key=math.prod, default=(0, 0, 0, 0))
-        rows = (node.meta["value"].shape[dim] for node, dim in self._joint.rows.items())
         return Demands(
             blocks=[typical[kind(number, block)] for number, block in enumerate(self._blocks)],
-            rows=evaluate(next(rows, 1), self._hints),
+            rows=evaluate(self._joint.row_count, self._hints) if self._joint.rows else 1,
             heads=longest[1],
             positions=longest[2],
             experts=math.gcd(*(self._experts(op) for op in forward)),
@@ -158,7 +157,7 @@ class _Reader:
             flops=float(evaluate(rule.flops, self._hints)),
             weight_bytes=weight_bytes,
             other_bytes=sum(map(self._bytes, values)) - weight_bytes,
-            results=sum(elements(value.meta, self._hints) for value in results),
+            results=sum(value.meta.numel(self._hints) for value in results),
             makes_gradient=any(value in self._gradients for value in results),
             is_routed=bool(self._experts(op)),
         )
@@ -166,7 +165,7 @@ class _Reader:
     def _weights(self, parameters: set[Value]) -> Weights:
         stored = {p: stored_bytes(p) for p in parameters}
         trained = sum(size for parameter, size in stored.items() if parameter in self._nodes.gradients)
-        used = sum(elements(p.meta, {}) * gathered_dtype(p).itemsize for p in parameters)
+        used = sum(p.meta.numel({}) * gathered_dtype(p).itemsize for p in parameters)
         return Weights(used, sum(stored.values()), trained)
 
     def _experts(self, op: Op) -> int:
@@ -175,19 +174,19 @@ class _Reader:
 
     def _routed_bytes(self, op: Op) -> float:
         tokens = op.operands[0]
-        per_expert = sum(elements(v.meta, self._hints) for v in op.operands if v.weights) / self._experts(op)
+        per_expert = sum(v.meta.numel(self._hints) for v in op.operands if v.weights) / self._experts(op)
         copies = float(evaluate(op.operator.rule.flops, self._hints)) / max(2 * per_expert, 1)
         return copies * self._shape(tokens)[-1] * tokens.meta.dtype.itemsize
 
     def _opened_bytes(self, op: Op) -> float:
         length, up = self._shape(op.operands[0])[-1], next(value for value in op.operands if value.weights)
-        return self._routed_bytes(op) * elements(up.meta, self._hints) / self._experts(op) / length**2
+        return self._routed_bytes(op) * up.meta.numel(self._hints) / self._experts(op) / length**2
 
     def _shape(self, value: Value) -> tuple[int, ...]:
         return tuple(evaluate(size, self._hints) for size in value.meta.shape)
 
     def _bytes(self, value: Value) -> int:
-        return elements(value.meta, self._hints) * value.meta.dtype.itemsize
+        return value.meta.nbytes(self._hints)
 
 
 def _is_attention(op: Op) -> bool:

@@ -16,7 +16,6 @@ from autopar.plan.record import Alternative, BlockPlan, ParamPlan
 from autopar.planner.budget import BudgetSearch, Candidate
 from autopar.planner.formulation import Formulation, ParameterKind
 from autopar.planner.pricing import MIB
-from autopar.space.recompute import elements
 from autopar.space.space import Decisions, Policy
 
 MAX_ALTERNATIVES = 8
@@ -66,7 +65,7 @@ def _tokens(model: Formulation) -> int:
     if joint.packings and joint.packings[0].lengths:
         return max(sum(packing.lengths) for packing in joint.packings)
     metas = (node.meta["value"] for node in joint.rows)
-    return max((elements(m, joint.hints) for m in metas if m.ndim == 2 and m.dtype in _INDICES), default=0)
+    return max((m.numel(joint.hints) for m in metas if m.ndim == 2 and m.dtype in _INDICES), default=0)
 
 
 def _blocks(model: Formulation, decisions: Decisions, times_s: Mapping[int, float]) -> Iterator[BlockPlan]:

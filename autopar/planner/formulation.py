@@ -22,7 +22,7 @@ import numpy as np
 import torch
 
 from autopar.codegen.accumulate import products_add
-from autopar.codegen.lower import Target, stored_dtype
+from autopar.codegen.lower import Target
 from autopar.codegen.narrow import gathered_dtype
 from autopar.codegen.widen import is_widened, maker_of
 from autopar.ir.graph import TensorMeta
@@ -86,7 +86,7 @@ class ParameterKind:
 
     @property
     def stored(self) -> TensorMeta:
-        return TensorMeta(self.meta.shape, stored_dtype(self.parameters[0]))
+        return self.parameters[0].stored
 
     @property
     def gathered(self) -> TensorMeta:
@@ -229,7 +229,7 @@ class Formulation:
             policies = self.constraints.policies(parameter, is_needed)
             stages = self.chunks.holders[parameter]
             facts = (policies, space.in_use[parameter], space.held(read.base) if read else None, is_needed, stages)
-            members[facts, parameter.meta, stored_dtype(parameter), self._exposure(parameter)].append(parameter)
+            members[facts, parameter.meta, parameter.stored.dtype, self._exposure(parameter)].append(parameter)
         kinds, choices = [], dict[Any, Side]()
         for ((policies, *facts, stages), *rest), parameters in members.items():
             key = (policies, *facts, *map(self.band, stages), *rest, len(parameters))

@@ -21,7 +21,7 @@ from autopar.planner.pricing import MIB
 from autopar.planner.simulator.memory import Memory
 from autopar.planner.state import state_bytes
 from autopar.space.nodes import Op, Value
-from autopar.space.recompute import LEVELS, elements
+from autopar.space.recompute import LEVELS
 from autopar.space.space import Space
 from autopar.space.tiles import TILES, stays_in_tiles
 
@@ -143,7 +143,7 @@ def _add_copies(model: Formulation) -> None:
 def _tally(model: Formulation, values: list[Value]) -> Iterator[tuple[object, Side, np.ndarray]]:
     """What the values take under each entry of a side, with a key that is equal for equal sides."""
     space = model.space
-    memos = {value: value.op for value in values if value.op and value.op.operator.rule.memo == value.index}
+    memos = {value: value.op for value in values if value.op and value.is_memo}
     for (meta, port), count in Counter((v.meta, space.held(v)) for v in values if v not in memos).items():
         side, specs = model.side(port)
         yield port, side, model.pricing.sizes_mib(meta, specs) * count
@@ -153,7 +153,7 @@ def _tally(model: Formulation, values: list[Value]) -> Iterator[tuple[object, Si
             expansion = model.target.expansion(op, option)
             made: Any = expansion.results[value.index]
             kept: Any = [meta for part in expansion.parts for meta in part.results][made.number]
-            sizes.append(elements(kept, space.hints) * kept.dtype.itemsize)
+            sizes.append(kept.nbytes(space.hints))
         yield member.group, model.groups[member.group], np.array(sizes) / MIB
 
 
@@ -170,7 +170,7 @@ def _temporaries(space: Space) -> Temporaries:
             for value in op.values():
                 readers = [read.reader for read in value.reads if read.reader]
                 if readers and value not in gradients and not value.weights:
-                    alive[value] = elements(value.meta, space.hints) * value.meta.dtype.itemsize
+                    alive[value] = value.meta.nbytes(space.hints)
                     total += alive[value]
                     dying[readers[-1]].append(value)
             if total > peaks[op.block][0]:

@@ -6,12 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from autopar.codegen.lower import stored_dtype
 from autopar.ir.residency import LINK_THREADS, STREAMED_BYTES
 from autopar.job.hardware.cluster import Cluster
 from autopar.plan.options import Options
 from autopar.space.nodes import Value
-from autopar.space.recompute import elements
 from autopar.space.space import Policy
 
 _DUPLEX = 0.87
@@ -75,7 +73,7 @@ def streaming_bytes(largest_bytes: int, options: Options) -> int:
 
 def stored_bytes(parameter: Value) -> int:
     """Of its whole master."""
-    return elements(parameter.meta, {}) * stored_dtype(parameter).itemsize
+    return parameter.stored.nbytes({})
 
 
 def state_bytes(master_bytes: Any, dtype: torch.dtype, is_trained: bool, options: Options) -> StateBytes:

@@ -165,7 +165,7 @@ class Task:
 
 def _split_draws_alike(constraints: Constraints, space: Space, old_space: Space, old: Decisions) -> None:
     def draws(of: Space) -> dict:
-        ops = reversed([op for op in of.nodes.ops if "random" in op.node.meta])
+        ops = reversed([op for op in of.nodes.ops if op.is_random])
         return {op.node.meta["random"]: op for op in ops}
 
     before = draws(old_space)

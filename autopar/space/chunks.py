@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
+from autopar.ir.interpret import reachable
 from autopar.space.loop import MicrobatchLoop, is_weight
 from autopar.space.nodes import Nodes, Op, Read, Value
 
@@ -56,11 +57,8 @@ class Chunks:
         self.readers: dict[Value, set[int]] = defaultdict(set)
         """The chunks that need each placeholder."""
         self._roots: dict[Value, frozenset[Value]] = {}
-        results = [
-            *nodes.outputs,
-            *nodes.updates.values(),
-            *(r for v, r in nodes.gradients.items() if v not in self.terms),
-        ]
+        of_inputs = (read for target, read in nodes.gradients.items() if not target.is_parameter)
+        results = (*nodes.outputs, *nodes.updates.values(), *of_inputs)
         self.results = {read: self.home(read.base) for read in results if loop.is_inside(read.base)}
         """The chunk that makes each result."""
         for value, chunk in self._needs():
@@ -118,19 +116,16 @@ class Chunks:
             self.crossings[self.of[value.op], chunk][value] = None
 
     def _roots_of(self, value: Value) -> frozenset[Value]:
+        """The placeholders from which a chunk makes it."""
+
+        def operands(each: Value) -> list[Value]:
+            if each.op is None or each in self._roots or each.op in self._loop.once or each.op in self.of:
+                return []
+            return [read.base for read in each.op.reads]
+
         if value not in self._roots:
-            found, pending, seen = set(), [value], {value}
-            while pending:
-                each = pending.pop()
-                if each.op is None:
-                    found.add(each)
-                elif each in self._roots:
-                    found |= self._roots[each]
-                elif each.op not in self._loop.once and each.op not in self.of:
-                    bases = {read.base for read in each.op.reads} - seen
-                    seen |= bases
-                    pending += bases
-            self._roots[value] = frozenset(found)
+            found = (self._roots.get(each, ()) if each.op else [each] for each in reachable([value], operands))
+            self._roots[value] = frozenset().union(*found)
         return self._roots[value]
 
     def _find_holders(

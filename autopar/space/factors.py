@@ -74,14 +74,14 @@ class Factors:
         return self._splits[op]
 
     def has_rows(self, value: Value) -> bool:
-        return any(self._roles.get(strand) is Role.ROWS for strand in self._strands_of(self._dims[value]))
+        return Role.ROWS in map(self._roles.get, self._strands_of(self._dims[value]))
 
-    def is_rows(self, value: Value, dim: int) -> bool:
-        return any(self._roles.get(strand) is Role.ROWS for strand in self._strands_of([self._dims[value][dim]]))
+    def starts_with_rows(self, value: Value) -> bool:
+        return Role.ROWS in map(self._roles.get, self._strands_of(self._dims[value][:1]))
 
-    def letters_like(self, op: Op, value: Value, dim: int) -> list[str]:
-        """The letters of a call that run over the same things as a dimension of some value."""
-        strands = self._strands_of([self._dims[value][dim]])
+    def letters_like(self, op: Op, value: Value) -> list[str]:
+        """The letters of a call that run over the same things as the first dimension of some value."""
+        strands = self._strands_of(self._dims[value][:1])
         return [letter for letter, each in self._letters[op].items() if strands & self._strands_of([each])]
 
     def rows_in(self, value: Value, rows: Size) -> tuple[int, Size, Size] | None:

@@ -21,9 +21,8 @@ from autopar.space.factors import Role
 from autopar.space.grid import Grid
 from autopar.space.loop import MicrobatchLoop
 from autopar.space.nodes import Op, Read, Value
-from autopar.space.recompute import elements
-from autopar.space.structure import Structure
-from autopar.space.uses import Uses, only_in_time
+from autopar.space.structure import GraphStructure
+from autopar.space.uses import allowed_uses, only_in_time
 
 
 @dataclass(eq=False)
@@ -70,7 +69,7 @@ class ReadPath(NamedTuple):
 class Groups:
     def __init__(
         self,
-        structure: Structure,
+        structure: GraphStructure,
         blocks: list[Block],
         grid: Grid,
         loop: MicrobatchLoop,
@@ -80,7 +79,7 @@ class Groups:
         self.members: list[Member] = []
         self.member: dict[Op, Member] = {}
         self._nodes, self._factors, self._mesh, self._orders = structure.nodes, structure.factors, grid.axes, orders
-        self._time_axis, self._loop, self._uses = grid.time_axis, loop, Uses(grid, loop)
+        self._grid, self._loop = grid, loop
         self._option_sets: dict[tuple, OptionSet] = {}
         self._view_option_sets: dict[Op, OptionSet] = {}
         self._ports: dict[tuple, Port] = {}
@@ -96,11 +95,8 @@ class Groups:
             seen[op.block, place] += 1
             key = (block.family, place, seen[op.block, place])
             if key not in tied:
-                tied[key] = (
-                    self._copy_of(twin, op, option_set)
-                    if twin
-                    else self._follower(op, option_set) or self._leader(op, option_set)
-                )
+                led = self._copy_of(twin, op, option_set) if twin else self._follower(op, option_set)
+                tied[key] = led or self._leader(op, option_set)
                 self.members.append(tied[key])
             self.member[op] = tied[key]
             tied[key].count += 1
@@ -137,7 +133,7 @@ class Groups:
     def leaving(self, value: Value) -> Port:
         """The layout in which a micro-batch hands a value to what runs once."""
         spec = self.made(value).specs[0] if value.op else ShardingSpec.replicated(value.meta.ndim)
-        return self.port(None, [only_in_time(spec, self._mesh, self._time_axis)])
+        return self.port(None, [only_in_time(spec, self._mesh, self._grid.time_axis)])
 
     def held(self, value: Value) -> Port:
         """The layout in which a result is kept for later readers: a partial sum is reduced once, for its first."""
@@ -160,17 +156,17 @@ class Groups:
     def _chain(self, read: Read) -> tuple[OptionSet, ...]:
         for view in read.views:
             if view not in self._view_option_sets:
-                self._view_option_sets[view] = self._option_set(
-                    view, tuple(range(len(view.operator.rule.linear))), True
-                )
+                linear = tuple(range(len(view.operator.rule.linear)))
+                self._view_option_sets[view] = self._option_set(view, linear, is_folded=True)
         return tuple(self._view_option_sets[view] for view in read.views)
 
     def _option_set(self, op: Op, linear: tuple[int, ...], is_folded: bool = False) -> OptionSet:
         splits = self._factors.splits(op)
-        key = (op.operator, id(splits), linear, self._time_axis is not None and is_folded, self._uses.key(op))
+        in_time = (is_folded and self._grid.microbatches > 1, op in self._loop.once, self._loop.pieces.get(op))
+        key = (op.operator, id(splits), linear, in_time)
         if key not in self._option_sets:
             roles = dict(reversed(splits))
-            allows = partial(self._uses.allowed, op, roles, is_folded)
+            allows = partial(allowed_uses, self._grid, self._loop, op, roles, is_folded)
             options = op.operator.options(self._mesh, [split for split, _ in splits], linear, self._orders, allows)
             option_set = self._option_sets[key] = OptionSet(op.operator, roles, options)
             if op.operator.rule.view:
@@ -186,7 +182,7 @@ class Groups:
         if op.operator.rule.view == "same" or (op.backward and not any(map(self._factors.has_rows, op.operands))):
             return tuple(i for i, _ in groups)
         hints = self._nodes.joint.hints
-        sizes = [elements(read.base.meta, hints) for read in op.reads]
+        sizes = [read.base.meta.numel(hints) for read in op.reads]
         passes = [
             is_partial and sum(other.backward == read.backward for other in read.base.reads) == 1
             for read, is_partial in zip(op.reads, summed, strict=True)
@@ -211,20 +207,15 @@ class Groups:
         hints = self._nodes.joint.hints
         for read in op.reads:
             base = read.base
-            if (
-                base.op is None
-                or base.op.block != op.block
-                or not letters <= op.operator.operand_letters(read.position)
-            ):
+            if base.op is None or base.op.block != op.block or self._loop.is_carried(read):
+                continue
+            has_all = letters <= op.operator.operand_letters(read.position)
+            if not has_all or base.meta.numel(hints) != read.value.meta.numel(hints):
                 continue
             port = self.held(base)
-            if self._loop.is_carried(read):
-                continue
             if port.group is None or (port.may_be_partial and not is_view):
                 continue
-            if elements(base.meta, hints) == elements(read.value.meta, hints) and (
-                found := self._match(read, port, option_set)
-            ):
+            if found := self._match(read, port, option_set):
                 return Member(op, option_set, port.group, found)
         return None
 
@@ -236,18 +227,15 @@ class Groups:
         found = [next(by_operand[s] for s in closure(spec, self._mesh) if s in by_operand) for spec in port.specs]
         reached = {use for option in found for use in option.uses}
         useful = {use for option in option_set.options for use in option.uses if isinstance(use, Split)}
-        return (
-            found
-            if all(option_set.role(split) in (Role.WEIGHT, Role.STREAM, Role.ACROSS) for split in useful - reached)
-            else None
-        )
+        lost = set(map(option_set.role, useful - reached))
+        return found if lost <= {Role.WEIGHT, Role.STREAM, Role.ACROSS} else None
 
     def _twin(self, op: Op) -> Member | None:
         """The operator that made a memo which this one reads, or that draws the same random numbers."""
         for value in op.operands:
-            if value.op is not None and value.op.operator.rule.memo == value.index:
+            if value.op is not None and value.is_memo:
                 return self.member[value.op]
-        if "random" not in op.node.meta:
+        if not op.is_random:
             return None
         first = self._first_draw.setdefault(op.node.meta["random"], op)
         return self.member.get(first)

@@ -14,12 +14,13 @@ from enum import Enum
 import torch
 
 from autopar.base.errors import OptionError
+from autopar.ir.interpret import reachable
 from autopar.ir.layout.sizes import Size, evaluate
 from autopar.ir.layout.spec import ShardingSpec
 from autopar.ops.rules.options import Option, Piece
-from autopar.space.factors import Role
+from autopar.space.factors import Factors, Role
 from autopar.space.nodes import Op, Read, Value
-from autopar.space.structure import Structure
+from autopar.space.structure import GraphStructure
 
 aten = torch.ops.aten
 UNEVEN = (2**31 - 1,)
@@ -48,7 +49,7 @@ class Share(Enum):
 class MicrobatchLoop:
     """Which operators run for each micro-batch, how they split the rows, and what their results then are."""
 
-    def __init__(self, structure: Structure, is_split: bool, estimates: bool) -> None:
+    def __init__(self, structure: GraphStructure, is_split: bool, estimates: bool) -> None:
         """Without ``is_split`` there is one micro-batch. ``estimates`` is ``statistics="microbatch"``."""
         self._nodes, self._factors, self._estimates = structure.nodes, structure.factors, estimates
         self.once: set[Op] = set()
@@ -159,12 +160,8 @@ class MicrobatchLoop:
 
     def _needs_all_rows(self, op: Op) -> CouplingError:
         """The first operator on the way to ``op`` that saw all rows is to blame."""
-        seen, pending = {op}, [op]
-        while pending:
-            earlier = {read.base.op for read in pending.pop().reads if read.base.op} - seen
-            seen |= earlier
-            pending += earlier
-        joining = (each for each in seen if self._sees_all_rows(each))
+        earlier = reachable([op], lambda each: (read.base.op for read in each.reads if read.base.op))
+        joining = filter(self._sees_all_rows, earlier)
         return self._coupled(min(joining, key=lambda each: each.index, default=op), "needs all rows at once", False)
 
     def _sees_all_rows(self, op: Op) -> bool:
@@ -174,17 +171,17 @@ class MicrobatchLoop:
 
     def _hoist(self, op: Op) -> None:
         """Run it once, and so whatever it reads that depends on no parameter."""
-        pending = [op]
-        while pending:
-            op = pending.pop()
-            self.once.add(op)
-            self.pieces.pop(op, None)
-            for value in op.values():
+
+        def makers(each: Op) -> list[Op]:
+            bases = (read.base for read in each.reads if read.base not in self._bound)
+            return [base.op for base in bases if base.op and base.op not in self.once]
+
+        for each in reachable([op], makers):
+            self.once.add(each)
+            self.pieces.pop(each, None)
+            for value in each.values():
                 self.shares.pop(value, None)
                 self._layouts.pop(value, None)
-            pending += (
-                r.base.op for r in op.reads if r.base.op and r.base.op not in self.once and r.base not in self._bound
-            )
 
     def _place_inside(self, op: Op, option: Option | None) -> None:
         if option is None:
@@ -283,9 +280,7 @@ class MicrobatchLoop:
     def _options_of(self, op: Op) -> list[Option]:
         key = (op.operator, self._factors.splits(op))
         if key not in self._options:
-            splits = [split for split, role in key[1] if role is Role.ROWS and split.size == self.rows]
-            pieces = [Piece(*split) for split in op.operator.usable(splits)]
-            self._options[key] = list(filter(None, (op.operator.option((p,), UNEVEN, (0,)) for p in pieces)))
+            self._options[key] = list(row_options(op, self._factors, self.rows).values())
         return self._options[key]
 
     def _check_results(self) -> None:
@@ -293,11 +288,8 @@ class MicrobatchLoop:
             if target.is_parameter and self.share(read.base) is Share.ROWS:
                 raise CouplingError(f"The parameter {target.name} has an entry for each row of the batch.")
         for target, read in self._nodes.updates.items():
-            if (
-                target in self.threaded
-                and read.base.op
-                and (self.share(read.base) is Share.ROWS or read.base in self._late)
-            ):
+            sees_all_rows = self.share(read.base) is Share.ROWS or read.base in self._late
+            if target in self.threaded and read.base.op and sees_all_rows:
                 raise self._coupled(read.base.op, f"writes all rows to the buffer {target.name}", False)
 
     @staticmethod
@@ -307,12 +299,21 @@ class MicrobatchLoop:
         return CouplingError(f"{_named(op)} {what}.{hint}")
 
 
+def row_options(op: Op, factors: Factors, rows: Size) -> dict[Piece, Option]:
+    """The ways to run a call on some of the rows at a time, however many those are."""
+    splits = op.operator.usable(
+        [split for split, role in factors.splits(op) if role is Role.ROWS and split.size == rows]
+    )
+    pieces = (Piece(*split) for split in splits)
+    return {piece: option for piece in pieces if (option := op.operator.option((piece,), UNEVEN, (0,)))}
+
+
 def is_weight(value: Value) -> bool:
     """A parameter, or a cheap function of some. A number, such as a penalty on all weights, is better sent."""
     return value.is_parameter or bool(value.weights and value.meta.ndim)
 
 
-def loop_of(structure: Structure, is_split: bool, estimates: bool) -> MicrobatchLoop:
+def loop_of(structure: GraphStructure, is_split: bool, estimates: bool) -> MicrobatchLoop:
     """Raises ``CouplingError`` where micro-batches would change the result."""
     known, key = structure.nodes.joint.analyses, (structure, is_split, is_split and estimates)
     if key not in known:

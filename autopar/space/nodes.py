@@ -16,11 +16,13 @@ from torch import fx
 
 from autopar.base.errors import PlanError
 from autopar.ir.graph import Joint, Source, TensorMeta
+from autopar.ir.interpret import map_instances
 from autopar.ops.rules import find_rule
 from autopar.ops.rules.options import Operator
 from autopar.ops.rules.rule import Call
 
 MAX_NODES = 1_000_000
+replace = map_instances
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,16 @@ class Value:
     @property
     def is_parameter(self) -> bool:
         return self.source is not None and self.source.kind == "parameter"
+
+    @property
+    def stored(self) -> TensorMeta:
+        """Of a parameter's master."""
+        assert self.source is not None
+        return TensorMeta(self.meta.shape, self.source.stored_dtype or self.meta.dtype)
+
+    @property
+    def is_memo(self) -> bool:
+        return self.op is not None and self.op.operator.rule.memo == self.index
 
     @property
     def backward(self) -> bool:
@@ -100,6 +112,10 @@ class Op:
     @property
     def is_heavy(self) -> bool:
         return self.operator.rule.flops != 0
+
+    @property
+    def is_random(self) -> bool:
+        return "random" in self.node.meta
 
     @property
     def module(self) -> str:
@@ -154,12 +170,14 @@ class Nodes:
         if key not in self._operators:
             slots = iter(range(len(operands)))
             metas = tuple(value.meta for value in operands)
-            call = Call(node.target, *_fill(node, lambda n: n.meta["value"]), metas, results, key[-1])
-            self._operators[key] = (Operator(call, find_rule(call)), _fill(node, lambda _: Slot(next(slots))))
+            args, kwargs = map_instances((node.args, node.kwargs), fx.Node, lambda each: each.meta["value"])
+            call = Call(node.target, args, kwargs, metas, results, key[-1])
+            template = map_instances((node.args, node.kwargs), fx.Node, lambda _: Slot(next(slots)))
+            self._operators[key] = (Operator(call, find_rule(call)), template)
         backward = bool(node.meta.get("backward"))
         op = Op(node, *self._operators[key], operands, [None] * len(results), backward, len(self.all_ops))
         is_pointwise = op.operator.is_aten_pointwise or node.target is torch.ops.aten._to_copy.default
-        op.is_fused = self.joint.is_fused and is_pointwise and "random" not in node.meta
+        op.is_fused = self.joint.is_fused and is_pointwise and not op.is_random
         self.all_ops.append(op)
         return op
 
@@ -167,7 +185,7 @@ class Nodes:
         meta = op.operator.call.results[index]
         assert meta is not None
         value = self.values[node] = op.results[index] = op.results[index] or Value(node, meta, op, index)
-        if not op.is_heavy and "random" not in op.node.meta and all(operand.weights for operand in op.operands):
+        if not op.is_heavy and not op.is_random and all(operand.weights for operand in op.operands):
             value.weights = tuple(dict.fromkeys(w for operand in op.operands for w in operand.weights))
 
     def _freeze(self, argument: Any, operands: list[Value]) -> Any:
@@ -179,9 +197,8 @@ class Nodes:
         return repr(argument) if isinstance(argument, (float, bool, complex)) else argument
 
     def _is_folded(self, op: Op) -> bool:
-        return (
-            op.operator.rule.view == "same" and len(op.operands) == len(op.results) == 1 and op not in self._kept_views
-        )
+        is_view = op.operator.rule.view == "same" and len(op.operands) == len(op.results) == 1
+        return is_view and op not in self._kept_views
 
     def _result(self, node: fx.Node, backward: bool) -> Read:
         return self._read(self.values[node], None, 0, backward)
@@ -194,19 +211,3 @@ class Nodes:
         read = Read(value, tuple(reversed(views)), reader, position, backward)
         value.reads.append(read)
         return read
-
-
-def replace(argument: Any, kind: type | tuple[type, ...], function: Any) -> Any:
-    """``argument`` with ``function`` applied to each instance of ``kind`` in its nested lists and tuples."""
-    if isinstance(argument, kind):
-        return function(argument)
-    if isinstance(argument, (list, tuple)) and not hasattr(argument, "_fields"):
-        items = [replace(item, kind, function) for item in argument]
-        return items if isinstance(argument, list) else tuple(items)
-    if isinstance(argument, dict):
-        return {key: replace(item, kind, function) for key, item in argument.items()}
-    return argument
-
-
-def _fill(node: fx.Node, function: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    return replace((node.args, node.kwargs), fx.Node, function)

@@ -6,15 +6,12 @@ same to each, and sums or merges what it takes from all. Reordering the inputs' 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from autopar.ir.graph import Joint
 from autopar.ir.layout.spec import ShardingSpec
 from autopar.ops.rules.letters import aten
-from autopar.ops.rules.options import Option, Piece
+from autopar.ops.rules.options import Option
 from autopar.passes.picks import is_arange
-from autopar.space.factors import Factors, Role
-from autopar.space.loop import UNEVEN
+from autopar.space.loop import UNEVEN, row_options
 from autopar.space.nodes import Op, Value
 from autopar.space.signature import Signature
 from autopar.space.structure import structure
@@ -30,7 +27,8 @@ def order_reader(joint: Joint) -> str | None:
     for op in nodes.all_ops:
         key, given = (op.operator, known.factors.splits(op)), list(map(reordered.get, op.operands))
         if key not in options:
-            options[key] = list(_row_options(op, known.factors, signature))
+            found = row_options(op, known.factors, signature.rows)
+            options[key] = [each for piece, each in found.items() if piece.letter not in op.operator.rule.contiguous]
         if option := next((each for each in options[key] if list(map(_split, each.inputs)) == given), None):
             reordered.update((y, spec) for y in op.values() if (spec := _split(option.outputs[y.index])))
         elif _reads_own_row(op, given):
@@ -43,14 +41,6 @@ def order_reader(joint: Joint) -> str | None:
         if reordered.get(read.value) != (signature.results[read] if read in signature.places else None):
             return f"the result {read.value.node.name}"
     return None
-
-
-def _row_options(op: Op, factors: Factors, signature: Signature) -> Iterator[Option]:
-    splits = [split for split, role in factors.splits(op) if role is Role.ROWS and split.size == signature.rows]
-    for split in op.operator.usable(splits):
-        option = op.operator.option((Piece(*split),), UNEVEN, (0,))
-        if option and split.letter not in op.operator.rule.contiguous:
-            yield option
 
 
 def _reads_own_row(op: Op, given: list[ShardingSpec | None]) -> bool:

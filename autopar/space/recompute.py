@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from autopar.ir.graph import TensorMeta
-from autopar.ir.layout.sizes import Hints, evaluate
+from autopar.ir.layout.sizes import Hints
 from autopar.space.blocks import Block
 from autopar.space.nodes import Op, Value
 
@@ -35,10 +33,6 @@ class Saving:
     """Those of ``saved`` that may wait on the host: the large ones that only this block and the one before read."""
 
 
-def elements(meta: TensorMeta, hints: Hints) -> int:
-    return math.prod(evaluate(size, hints) for size in meta.shape)
-
-
 def is_dropped(value: Value, level: str, hints: Hints) -> bool:
     """Whether backward computes this forward value again, if the block that makes it has this level."""
     op = value.op
@@ -50,7 +44,7 @@ def is_dropped(value: Value, level: str, hints: Hints) -> bool:
         return False
     if op.operator.rule.view or op.is_heavy or op.operator.rule.reads != "all":
         return True
-    return all(elements(value.meta, hints) * SMALL > elements(operand.meta, hints) for operand in op.operands)
+    return all(value.meta.numel(hints) * SMALL > operand.meta.numel(hints) for operand in op.operands)
 
 
 def _is_free(value: Value, op: Op, hints: Hints) -> bool:
@@ -58,7 +52,7 @@ def _is_free(value: Value, op: Op, hints: Hints) -> bool:
     if not op.is_fused or any(read.reader is None or read.reader.is_heavy for read in value.reads):
         return False
     added = set(filter(None, (_unsaved_owner(read.base) for read in op.reads)))
-    size_bytes, *added_bytes = (elements(x.meta, hints) * x.meta.dtype.itemsize for x in (value, *added))
+    size_bytes, *added_bytes = (x.meta.nbytes(hints) for x in (value, *added))
     return all(x.op and not x.weights for x in added) and sum(added_bytes) < size_bytes
 
 
@@ -84,13 +78,13 @@ def saving(block: Block, level: str, hints: Hints) -> Saving:
             pending += (read.base for read in value.op.reads)
         elif value.op:
             saved.append(value)
-    own = {value: elements(value.meta, hints) for value in saved if _is_own(value, block.backward[0].block)}
+    own = {value: value.meta.numel(hints) for value in saved if _is_own(value, block.backward[0].block)}
     largest = max(own.values(), default=0)
     return Saving(tuple(saved), tuple(recomputed), tuple(v for v, size in own.items() if size * SMALL > largest))
 
 
 def _is_own(value: Value, block: int) -> bool:
     op = value.op
-    if op is None or op.operator.is_view or op.operator.rule.memo == value.index or not value.meta.ndim:
+    if op is None or op.operator.is_view or value.is_memo or not value.meta.ndim:
         return False
     return all(each is not None and block - 1 <= each.block <= block for each in (op, *(r.reader for r in value.reads)))

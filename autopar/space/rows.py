@@ -44,10 +44,10 @@ def holds_rows(joint: Joint, inputs: list[fx.Node]) -> list[bool | None]:
 
     def verdict(node: fx.Node) -> bool | None:
         value, found = nodes.values[node], None
-        if not value.reads or factors.is_rows(value, 0):
+        if not value.reads or factors.starts_with_rows(value):
             return True
         for op in nodes.ops:
-            letters = factors.letters_like(op, value, 0)
+            letters = factors.letters_like(op, value)
             if INDEXED in letters and all(x.op != "placeholder" for x in ancestors(y.node for y in op.operands[1:])):
                 return True
             if letters and any(map(factors.has_rows, op.operands)):

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from autopar.ir.layout.sizes import Shape, Size
+from autopar.ir.layout.sizes import Shape
 from autopar.ir.layout.spec import Factor, MeshShape, ShardingSpec, normalize_dim
 from autopar.ir.pipeline import Place
 from autopar.space.nodes import Read, Value
-from autopar.space.structure import Structure
+from autopar.space.structure import GraphStructure
 
 
 class Signature:
     """With a local batch, rows and ragged inputs are split over all ranks. Everything else is whole."""
 
-    def __init__(self, structure: Structure, mesh: MeshShape, local_batch: bool) -> None:
+    def __init__(self, structure: GraphStructure, mesh: MeshShape, local_batch: bool) -> None:
         nodes, joint, axes = structure.nodes, structure.nodes.joint, range(len(mesh))
-        self.rows: Size | None = next((n.meta["value"].shape[dim] for n, dim in joint.rows.items()), None)
+        self.rows = joint.row_count
         has_rows = local_batch and self.rows is not None
         self.output_rows = [
             structure.factors.rows_in(read.value, self.rows) if has_rows and index not in joint.whole_outputs else None

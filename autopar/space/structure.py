@@ -1,4 +1,4 @@
-"""``Structure``: what is known of a graph before any mesh is."""
+"""``GraphStructure``: what is known of a graph before any mesh is."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from autopar.space.factors import Factors
 from autopar.space.nodes import Nodes
 
 
-class Structure:
+class GraphStructure:
     """A graph's operators, factors and blocks. All spaces of the graph share it."""
 
     def __init__(self, joint: Joint, is_fine: bool) -> None:
@@ -28,7 +28,7 @@ class Structure:
         return find_blocks(self.nodes, labels, self.is_fine) if labels else self.blocks
 
 
-def structure(joint: Joint, is_fine: bool = False) -> Structure:
-    if (Structure, is_fine) not in joint.analyses:
-        joint.analyses[Structure, is_fine] = Structure(joint, is_fine)
-    return joint.analyses[Structure, is_fine]
+def structure(joint: Joint, is_fine: bool = False) -> GraphStructure:
+    if (GraphStructure, is_fine) not in joint.analyses:
+        joint.analyses[GraphStructure, is_fine] = GraphStructure(joint, is_fine)
+    return joint.analyses[GraphStructure, is_fine]

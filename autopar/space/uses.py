@@ -1,4 +1,4 @@
-"""``Uses``: what each axis of a grid may do with an operator, decided before its options are listed."""
+"""What each axis of a grid may do with an operator, decided before its options are listed."""
 
 from __future__ import annotations
 
@@ -21,38 +21,35 @@ _ROLES = {
 }
 
 
-class Uses:
-    def __init__(self, grid: Grid, loop: MicrobatchLoop) -> None:
-        self._grid, self._loop = grid, loop
+def allowed_uses(
+    grid: Grid,
+    loop: MicrobatchLoop,
+    op: Op,
+    roles: Mapping[Split, Role],
+    is_folded: bool,
+    axis: int,
+    uses: Sequence[Use],
+) -> Sequence[Use]:
+    """What runs once is small, and runs whole. A folded view carries whatever its reader needs."""
+    if op in loop.once:
+        return [None]
+    if axis == grid.time_axis:
+        if not is_folded:
+            return [loop.pieces.get(op)]
+        rows = (use for use in uses if isinstance(use, Split) and roles.get(use) is Role.ROWS)
+        return [None, *(Piece(*split) for split in rows if split.size == loop.rows)]
+    uses = [use for use in uses if _suits(op, roles, use)]
+    if not grid.parallelisms:
+        return uses
+    degree, has_experts = grid.parallelisms[axis]
+    wanted = _ROLES[degree] | ({Role.EXPERTS} if has_experts else set())
+    if degree == "cp" and (is_folded or "sequence" in op.operator.rule.meanings.values()):
+        wanted = wanted | {Role.WEIGHT}  # Attention may trade the sequence for heads.
 
-    def key(self, op: Op) -> object:
-        """Equal for operators that are treated alike."""
-        return op in self._loop.once, self._loop.pieces.get(op)
+    def is_wanted(split: Split) -> bool:
+        return roles[split._replace(partner=None)] in wanted and (not split.partner or is_wanted(split.partner))
 
-    def allowed(
-        self, op: Op, roles: Mapping[Split, Role], is_folded: bool, axis: int, uses: Sequence[Use]
-    ) -> Sequence[Use]:
-        """What runs once is small, and runs whole. A folded view carries whatever its reader needs."""
-        loop = self._loop
-        if op in loop.once:
-            return [None]
-        if axis == self._grid.time_axis:
-            if not is_folded:
-                return [loop.pieces.get(op)]
-            rows = (use for use in uses if isinstance(use, Split) and roles.get(use) is Role.ROWS)
-            return [None, *(Piece(*split) for split in rows if split.size == loop.rows)]
-        uses = [use for use in uses if _suits(op, roles, use)]
-        if not self._grid.parallelisms:
-            return uses
-        degree, has_experts = self._grid.parallelisms[axis]
-        wanted = _ROLES[degree] | ({Role.EXPERTS} if has_experts else set())
-        if degree == "cp" and (is_folded or "sequence" in op.operator.rule.meanings.values()):
-            wanted = wanted | {Role.WEIGHT}  # Attention may trade the sequence for heads.
-
-        def is_wanted(split: Split) -> bool:
-            return roles[split._replace(partner=None)] in wanted and (not split.partner or is_wanted(split.partner))
-
-        return [use for use in uses if not isinstance(use, Split) or is_wanted(use)]
+    return [use for use in uses if not isinstance(use, Split) or is_wanted(use)]
 
 
 def _suits(op: Op, roles: Mapping[Split, Role], use: Use) -> bool:

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
-from autopar.codegen.inductor import compile_region
+from autopar.codegen.inductor import Region
 from autopar.ops.kernels import activations, library, losses, tables
 from autopar.ops.kernels.attention import attention, attention_backward
 from autopar.ops.kernels.random import seeded
@@ -77,7 +77,7 @@ def test_seeded_replays_and_leaves_the_generator():
 def test_inductor(name, caplog):
     function, arguments = build(name, "cuda", torch.bfloat16)
     function = with_gradients(function)
-    actual = compile_region(traced(function, arguments))([x if x is None else x.detach() for x in arguments])
+    actual = Region(traced(function, arguments))([x if x is None else x.detach() for x in arguments])
     assert "could not compile" not in caplog.text
     assert_close(list(actual), function(*arguments), rtol=0.05, atol=0.08)
 

@@ -9,7 +9,7 @@ from torch import fx
 
 from autopar.base import progress
 from autopar.base.compat import inductor
-from autopar.codegen.inductor import compile_region
+from autopar.codegen.inductor import Region
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -20,7 +20,7 @@ def region(factor):
     scaled = graph.call_function(torch.ops.aten.mul.Tensor, (x, factor))
     views = [graph.call_function(torch.ops.aten.t.default, (node,)) for node in (scaled, x)]
     graph.output((scaled, *views))
-    return compile_region(fx.GraphModule({}, graph))
+    return Region(fx.GraphModule({}, graph))
 
 
 @pytest.mark.parametrize("device", [DEVICE if DEVICE == "cuda" else pytest.param("cpu", marks=pytest.mark.slow)])

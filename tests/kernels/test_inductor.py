@@ -9,7 +9,7 @@ from torch._inductor import compile_fx
 from torch.testing import assert_close
 
 from autopar.codegen import inductor
-from autopar.codegen.inductor import compile_region
+from autopar.codegen.inductor import Region
 from autopar.ops.kernels import activations, losses, tables
 from tests.kernels.cases import build, traced, with_gradients
 
@@ -37,14 +37,14 @@ def graphs(monkeypatch, caplog, tmp_path):
 def region_of(function, count):
     graph = fx.Graph()
     graph.output(graph.call_function(function, tuple(graph.placeholder(f"x{i}") for i in range(count))))
-    return compile_region(fx.GraphModule({}, graph))
+    return Region(fx.GraphModule({}, graph))
 
 
 @pytest.mark.parametrize("name", ["attention_grouped_bias", "cross_entropy_weighted_smooth", "batch_norm", "rms_norm"])
 def test_operators_are_traced_through(name, graphs):
     function, arguments = build(name)
     function = with_gradients(function)
-    actual = compile_region(traced(function, arguments))([x.detach() for x in arguments])
+    actual = Region(traced(function, arguments))([x.detach() for x in arguments])
     assert_close(list(actual), function(*arguments))
     assert "autopar" not in graphs[0].code
 

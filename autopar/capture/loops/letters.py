@@ -18,8 +18,7 @@ from autopar.ir.layout.spec import Factor, ShardingSpec
 from autopar.ops.kernels.loops import DEVICE, Body, Routine
 from autopar.ops.rules import find_rule
 from autopar.ops.rules.options import Operator
-from autopar.ops.rules.rank import RankView
-from autopar.ops.rules.rule import Call, Dims, LocalCall
+from autopar.ops.rules.rule import Call, Dims, Local, LocalCall
 
 
 class _Letter(NamedTuple):
@@ -142,7 +141,7 @@ class _BodyGraph:
             inputs, calls, outputs, flops, moved + 2 * _bytes(map(self.meta, outputs)), made, kernels + len(outputs)
         )
 
-    def _view(self, node: fx.Node) -> RankView:
+    def _view(self, node: fx.Node) -> Local:
         """The call as a rank sees it that has as many elements of each letter as its symbol says."""
         op = self._ops[node]
         call, equation = op.operator.call, op.operator.equation
@@ -162,7 +161,7 @@ class _BodyGraph:
         call = replace(call, operands=operands, results=tuple(map(scaled, call.results, equation.results)))
         specs = [ShardingSpec.replicated(meta.ndim if meta else 0) for meta in (*call.operands, *call.results)]
         rule = replace(op.operator.rule, flops=flops)
-        return RankView(call, rule, sizes, split, specs, None, (), (), (), node.args, dict(node.kwargs))
+        return Local(call, rule, sizes, split, specs, None, (), (), (), node.args, dict(node.kwargs))
 
 
 def _op(node: fx.Node) -> _BodyCall:

@@ -18,8 +18,9 @@ import torch
 from torch import Tensor, fx
 
 from autopar.base.compat.tensors import copy_each_
-from autopar.codegen.replay.segment import WarmUp, callable_of, filled, form_of, is_size
+from autopar.codegen.replay.segment import WarmUp, callable_of, form_of, is_size
 from autopar.codegen.replay.tape import Pool, Tape
+from autopar.ir.interpret import map_instances
 from autopar.ir.program import KEPT, State, is_saved
 from autopar.job.comm.communicator import Comm
 from autopar.job.comm.transfer import Transfer
@@ -39,7 +40,7 @@ class HostValue:
         """While recording: the operands of the call that filled it. A handle or a view goes on reading them."""
 
     def compute(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
-        self.value = function(*filled(args, _value, HostValue), **filled(kwargs, _value, HostValue))
+        self.value = function(*map_instances(args, HostValue, _value), **map_instances(kwargs, HostValue, _value))
 
     def move_to(self, place: Tensor) -> None:
         place.copy_(self.value)
@@ -276,7 +277,7 @@ class CallRecorder:
                 cell.held = []
 
     def _arguments(self, node: fx.Node) -> tuple[Any, Any]:
-        return filled((node.args, node.kwargs), self._values.__getitem__)
+        return map_instances((node.args, node.kwargs), fx.Node, self._values.__getitem__)
 
     def _forget(self, node: fx.Node) -> None:
         for dead in self._segment.last_uses[node]:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from autopar.ir.interpret import map_instances
 from autopar.ir.program import State, is_saved
 from autopar.job.comm.communicator import Comm
 
@@ -82,7 +83,7 @@ class WarmUp:
         self._storages: dict[str, weakref.ref[torch.UntypedStorage]] = {}
         values: dict[fx.Node, Any] = {segment.comm: comm, segment.state: state}
         for node in (*segment.body, segment.store):
-            values[node] = segment.call(node, *filled((node.args, node.kwargs), values.__getitem__))
+            values[node] = segment.call(node, *map_instances((node.args, node.kwargs), fx.Node, values.__getitem__))
             self._note(node, values[node])
             for dead in segment.last_uses[node]:
                 del values[dead]
@@ -110,16 +111,3 @@ class WarmUp:
         """Whether an entry is in the same memory as in the warm-up, as parameters and buffers are."""
         known = self._storages.get(key)
         return known is not None and key not in self.segment.changing and known() is value.untyped_storage()
-
-
-def filled(argument: Any, value_of: Callable[[Any], Any], kind: type = fx.Node) -> Any:
-    """``argument`` with a value for each instance of ``kind``, in new lists that a call may empty."""
-    if isinstance(argument, kind):
-        return value_of(argument)
-    if isinstance(argument, list):
-        return [filled(item, value_of, kind) for item in argument]
-    if type(argument) is tuple:
-        return tuple(filled(item, value_of, kind) for item in argument)
-    if isinstance(argument, dict):
-        return {key: filled(item, value_of, kind) for key, item in argument.items()}
-    return argument

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, cuda
 
 from autopar.base.compat.graphs import borrowed, stop_allocating_to
-from autopar.codegen.replay.segment import filled
+from autopar.ir.interpret import map_instances
 from autopar.ir.site import Site
 from autopar.job.comm.streams import LAUNCHER, Launcher
 from autopar.job.comm.transports.stalls import labelled
@@ -172,7 +172,7 @@ class Tape(Launcher):
 
     def borrow(self, value: Any) -> Any:
         """``value``, with tensors whose memory later steps can use again."""
-        return filled(value, lambda x: borrowed(x) if x.device == self.pool.device else x, Tensor)
+        return map_instances(value, Tensor, lambda x: borrowed(x) if x.device == self.pool.device else x)
 
     def _cut(self) -> None:
         graph, self._open = self._open, None

@@ -198,7 +198,7 @@ def localize(step: Step, shape: Shape, mesh: MeshShape, coordinate: Coordinate |
         local = step.before.with_stages(()).local_shape(shape, mesh, coordinate)
         before, after = (Held(spec.stages, local) if spec.stages else None for spec in (step.before, step.after))
         return Move(step.kind, step.axis, before, after)
-    join, part = (_cut(spec, step.axis, shape, mesh, coordinate) for spec in (step.before, step.after))
+    join, part = (cut_along(spec, step.axis, shape, mesh, coordinate) for spec in (step.before, step.after))
     return Move(step.kind, step.axis, join, part)
 
 
@@ -231,7 +231,10 @@ def _between(source: ShardingSpec, target: ShardingSpec, mesh: MeshShape) -> Ite
             yield ShardingSpec(dims, tuple(axis for axis in source.partial if axis not in axes), stages)
 
 
-def _cut(spec: ShardingSpec, axis: int, shape: Shape, mesh: MeshShape, coordinate: Coordinate | None) -> Cut | None:
+def cut_along(
+    spec: ShardingSpec, axis: int, shape: Shape, mesh: MeshShape, coordinate: Coordinate | None
+) -> Cut | None:
+    """Where an axis cuts a rank's tensor; ``None`` if it does not."""
     for index, dim in enumerate(spec.dims):
         for position, factor in enumerate(dim):
             if axis in factor.axes:

@@ -161,11 +161,11 @@ weight_gradient = define(
 
 PRODUCTS = (linear, input_gradient, weight_gradient)
 
-Piece = tuple[int | None, int, int]
+ScaleRange = tuple[int | None, int, int]
 """The dimension along which a weight has its scales, where they begin among all weights', and how many it has."""
 
 
-def largest_of_shards(shards: list[Tensor], pieces: list[Piece], total: int) -> Tensor:
+def largest_of_shards(shards: list[Tensor], pieces: list[ScaleRange], total: int) -> Tensor:
     """One vector for the scales of many weights, with zeros for what other ranks hold."""
     largest = shards[0].new_zeros(total)
     for shard, (dim, start, count) in zip(shards, pieces, strict=True):
@@ -179,9 +179,9 @@ def scales_of_weights(largest: Tensor) -> Tensor:
     return scale_for(largest.bfloat16(), E4M3)
 
 
-def cut_scales(scales: Tensor, pieces: list[Piece]) -> list[Tensor]:
+def cut_scales(scales: Tensor, pieces: list[ScaleRange]) -> list[Tensor]:
     return [scales[start] if dim is None else scales[start : start + count] for dim, start, count in pieces]
 
 
-def quantize_shard(shard: Tensor, scales: Tensor, piece: Piece) -> Tensor:
+def quantize_shard(shard: Tensor, scales: Tensor, piece: ScaleRange) -> Tensor:
     return _quantize(shard, cut_scales(scales, [piece])[0], piece[0], E4M3, None)

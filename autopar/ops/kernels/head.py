@@ -16,7 +16,7 @@ from torch import Tensor
 from autopar.base.compat.operators import is_traced
 from autopar.job.comm.communicator import Comm
 from autopar.ops.kernels import losses, products
-from autopar.ops.kernels.library import define, may_read, wide
+from autopar.ops.kernels.library import counted_rows, define, recordable, wide
 
 _FEWEST_ROWS_AT_ONCE, _MOST_ROWS_AT_ONCE = 256, 4096
 
@@ -93,9 +93,7 @@ def _chunk(
 
 def _run(head: Head, start: int, classes: int, merge: Callable[[Tensor], Tensor]) -> list[Tensor | None]:
     *by_row, d_weight, d_bias = results = _results(*head)
-    kept = (
-        head.counted.nonzero().squeeze(1) if may_read(head.counted) else torch.arange(len(head.x), device=head.x.device)
-    )
+    kept = counted_rows(head.counted)
     for result in (*by_row, d_bias, None if len(kept) else d_weight):
         if result is not None:
             result.zero_()
@@ -115,14 +113,13 @@ def _run(head: Head, start: int, classes: int, merge: Callable[[Tensor], Tensor]
     return results
 
 
+@recordable
 def split_head_loss(comm: Comm, axes: Sequence[int], start: int, classes: int, *args: Any) -> list[Tensor | None]:
     """On ranks that each hold the classes from ``start`` on. They merge the logsumexp, and leave the other sums."""
     return _run(
         Head(*args), start, classes, lambda own: reduce(lambda x, at: comm.combine(x, at, "logsumexp"), axes, own)
     )
 
-
-split_head_loss.is_recordable = True  # type: ignore[attr-defined]
 
 head_loss = define(
     "head_loss(Tensor x, Tensor weight, Tensor? bias, Tensor target, Tensor counted, Tensor? class_weight,"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -13,6 +13,7 @@ from autopar.base.compat.operators import is_traced
 from autopar.ops.kernels.devices import is_rocm
 
 Kernel = Callable[..., Any]
+F = TypeVar("F", bound=Kernel)
 
 _FEWEST_TRITON_ELEMENTS = 2**20
 """Below this, a Triton launch costs the host more than it saves the device."""
@@ -43,6 +44,17 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 def may_read(x: torch.Tensor) -> bool:
     """A CUDA graph cannot depend on values, so it does all the work."""
     return not is_traced(x) and not (x.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def counted_rows(counted: torch.Tensor) -> torch.Tensor:
+    """The numbers of the rows whose flag is on; of all, where values may not be read."""
+    return counted.nonzero().squeeze(1) if may_read(counted) else torch.arange(len(counted), device=counted.device)
+
+
+def recordable(function: F) -> F:
+    """Mark a kernel that communicates as one that a CUDA graph can hold."""
+    function.is_recordable = True  # type: ignore[attr-defined]
+    return function
 
 
 def triton_kernels(x: torch.Tensor) -> Any:

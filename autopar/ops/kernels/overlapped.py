@@ -5,9 +5,8 @@ A product takes every processor of a GPU until it ends, so the two overlap only 
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,17 +14,12 @@ from torch import Tensor
 from autopar.base.compat.graphs import idle
 from autopar.job.comm.communicator import Comm
 from autopar.job.comm.streams import LAUNCHER
+from autopar.ops.kernels.library import recordable
 
 PIECES = 4
 _UNIT = 64
 """Pieces begin at multiples of this, where the kernels are fastest."""
 _HEAD_START_CYCLES = 10_000
-F = TypeVar("F", bound=Callable[..., Any])
-
-
-def _recordable(function: F) -> F:
-    function.is_recordable = True  # type: ignore[attr-defined]
-    return function
 
 
 def _pieces(length: int) -> list[slice]:
@@ -45,7 +39,7 @@ def _wait(done: torch.cuda.Event | None) -> None:
         idle(_HEAD_START_CYCLES)
 
 
-@_recordable
+@recordable
 def gather_and_multiply(
     comm: Comm, axis: int, outer: int, run: int, x: Tensor, weight: Tensor, bias: Tensor | None = None
 ) -> Tensor:
@@ -64,7 +58,7 @@ def gather_and_multiply(
     return out if bias is None else out.add_(bias)
 
 
-@_recordable
+@recordable
 def multiply_and_scatter(
     comm: Comm, axis: int, outer: int, run: int, x: Tensor, weight: Tensor, bias: Tensor | None = None
 ) -> Tensor:

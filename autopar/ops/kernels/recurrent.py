@@ -1,8 +1,7 @@
 """One direction of one recurrent layer as a single operator, however long the sequence is.
 
-The input is (time, batch, features). ``state`` is the hidden state, and for an LSTM the cell state, each
-(batch, width).
-``weights`` are in torch's order. What torch's own kernels save differs by device, so backward runs the layer again.
+The input is (time, batch, features). ``state`` is the hidden state, and for an LSTM the cell state, each (batch,
+width). ``weights`` are in torch's order. What torch's kernels save differs by device, so backward runs the layer again.
 """
 
 from __future__ import annotations

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from autopar.ops.kernels import products
 from autopar.ops.kernels.head import head_loss
-from autopar.ops.kernels.library import define, may_read, wide
+from autopar.ops.kernels.library import counted_rows, define, wide
 
 STATISTICS = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
 ROWS_AT_ONCE = 512
@@ -24,8 +24,7 @@ def _chunks(
     x: Tensor, weight: Tensor, bias: Tensor | None, counted: Tensor, inner: float, outer: float
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """The numbers of some rows, and their logits."""
-    kept = counted.nonzero().squeeze(1) if may_read(counted) else torch.arange(len(x), device=x.device)
-    if len(kept):
+    if len(kept := counted_rows(counted)):
         for rows in kept.split(ROWS_AT_ONCE):
             logits = F.linear(x[rows], weight, bias).to(wide(x.dtype))
             logits = logits.mul_(inner).tanh_() if inner else logits

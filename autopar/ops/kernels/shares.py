@@ -10,7 +10,7 @@ from torch import Tensor
 
 aten = torch.ops.aten
 Indices: TypeAlias = Sequence[Tensor | None]
-Piece: TypeAlias = Sequence[int]
+IndexedPiece: TypeAlias = Sequence[int]
 """For an indexed dimension that is split: where the rank's piece starts, the full size, and how many dimensions follow
 the indices' own among the selected elements. Elements of other pieces read as zero and are not written."""
 
@@ -26,6 +26,12 @@ def share_of_mean_backward(
     return backward(grad * (count / total), *args, **kwargs)
 
 
+def weighted(x: Tensor, numerator: int, denominator: int) -> Tensor:
+    """One micro-batch's value, weighed against the whole batch."""
+    scaled = x * (numerator / denominator)
+    return scaled if scaled.dtype == x.dtype else scaled.round().to(x.dtype)
+
+
 def _own(ids: Tensor, start: int, length: int, size: int) -> tuple[Tensor, Tensor]:
     """Indices into a rank's piece of a dimension of ``size``, and where they only stand in for other ranks' ones."""
     shifted = ids - start
@@ -34,7 +40,7 @@ def _own(ids: Tensor, start: int, length: int, size: int) -> tuple[Tensor, Tenso
     return torch.where(ids.clamp(0, size - 1) == ids, mine, length), mine != shifted
 
 
-def _own_among(indices: Indices, x: Tensor, piece: Piece) -> tuple[Indices, Tensor]:
+def _own_among(indices: Indices, x: Tensor, piece: IndexedPiece) -> tuple[Indices, Tensor]:
     """The same for the first tensor of an advanced index, which may count from the end."""
     start, size, trailing = piece
     dim, ids = next((dim, ids) for dim, ids in enumerate(indices) if ids is not None)
@@ -46,12 +52,12 @@ def _followed_by(mask: Tensor, trailing: int) -> Tensor:
     return mask.reshape([*mask.shape, *[1] * trailing])
 
 
-def index(x: Tensor, indices: Indices, *, piece: Piece) -> Tensor:
+def index(x: Tensor, indices: Indices, *, piece: IndexedPiece) -> Tensor:
     mine, foreign = _own_among(indices, x, piece)
     return aten.index.Tensor(x, mine).masked_fill_(foreign, 0)
 
 
-def select_along(select: Callable[..., Tensor], x: Tensor, dim: int, ids: Tensor, *, piece: Piece) -> Tensor:
+def select_along(select: Callable[..., Tensor], x: Tensor, dim: int, ids: Tensor, *, piece: IndexedPiece) -> Tensor:
     """``index_select`` or ``gather``."""
     start, size, trailing = piece
     mine, foreign = _own(ids, start, x.shape[dim], size)
@@ -63,7 +69,7 @@ def index_put(base: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def index_put_(
-    base: Tensor, indices: Indices, values: Tensor, accumulate: bool = False, *, piece: Piece | None = None
+    base: Tensor, indices: Indices, values: Tensor, accumulate: bool = False, *, piece: IndexedPiece | None = None
 ) -> Tensor:
     """With a ``piece`` it must accumulate, since other ranks' values are added as zeros."""
     if not base.numel():
@@ -85,7 +91,7 @@ def add_along_(
     ids: Tensor,
     source: Tensor,
     *,
-    piece: Piece | None,
+    piece: IndexedPiece | None,
     **kwargs: Any,
 ) -> Tensor:
     """``index_add_`` or ``scatter_add_``."""

@@ -24,13 +24,8 @@ _MASKED_COST = 1.5
 
 
 def _parts(call: Call) -> tuple[TensorMeta, TensorMeta, TensorMeta, AttentionSettings]:
-    first = int(call.target is attention_backward)
-    return (
-        call.args[first],
-        call.args[first + 1],
-        call.args[first + 2],
-        AttentionSettings(*call.args[TENSORS[call.target] :]),
-    )
+    query, key, value = call.args[call.target is attention_backward :][:3]
+    return query, key, value, AttentionSettings(*call.args[TENSORS[call.target] :])
 
 
 def _flops(call: Call, query_shape: Sequence[Size]) -> Size:

@@ -20,18 +20,19 @@ from autopar.ops.rules.letters import (
     broadcast,
     by_name,
     can_be_summed,
+    common_shape,
     free,
     ops,
     replaced,
     result,
     unsplit,
-    whole,
     with_arguments,
     without,
 )
 from autopar.ops.rules.rule import Call, Dims, Local, LocalCall, Rule, rule
 
 MASKS = (torch.bool, torch.uint8)
+"""Tracing leaves none among the indices of a call."""
 INDEXED = "indexed"
 
 
@@ -52,12 +53,8 @@ def _selection(call: Call, split: bool) -> _IndexLetters:
     base = call.operands[0]
     given = {dim: meta for dim, meta in enumerate(argument(call, "indices")) if meta}
     dims, first = free(base.shape, but=given), min(given)
-    ndim = max(meta.ndim for meta in given.values())
-    shape = tuple(
-        next((meta.shape[dim] for meta in given.values() if meta.ndim >= -dim and meta.shape[dim] != 1), 1)
-        for dim in range(-ndim, 0)
-    )
-    places = free(shape, but=() if split else range(ndim), prefix="i")
+    shape = common_shape(given.values())
+    places = free(shape, but=() if split else range(len(shape)), prefix="i")
     rest = without(dims, given)
     # As in NumPy, the indices' dimensions go first unless the indexed dimensions are adjacent.
     at = first if max(given) - first + 1 == len(given) else 0
@@ -92,7 +89,7 @@ def index(call: Call) -> Rule:
 @rule(*ops("index_put _unsafe_index_put"))
 def index_put(call: Call) -> Rule:
     if any(meta.dtype in MASKS for meta in call.operands[1:-1]):
-        return _put_by_mask(call)
+        return Rule(unsplit(call))
     adds = bool(argument(call, "accumulate")) and can_be_summed(result(call).dtype)
     base, indices, selected, first, trailing = _selection(call, split=adds)
     return Rule(
@@ -103,14 +100,6 @@ def index_put(call: Call) -> Rule:
         local=lambda local: (shares.index_put, local.args, {**local.kwargs, "piece": _piece(local, first, trailing)}),
         reuses={0: shares.index_put_},
     )
-
-
-def _put_by_mask(call: Call) -> Rule:
-    base, mask, *others, values = call.operands
-    if others or any(size != 1 for size in values.shape):
-        return Rule(unsplit(call))
-    dims, first = free(base.shape), argument(call, "indices").index(mask)
-    return Rule(([dims, dims[first : first + mask.ndim], whole(values)], [dims]))
 
 
 def _reading(call: Call, equation: Letters, trailing: int) -> Rule:

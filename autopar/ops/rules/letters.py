@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
+from itertools import zip_longest
 from typing import Any, TypeAlias
 
 import torch
@@ -121,6 +122,17 @@ def broadcast(dims: Dims, meta: TensorMeta | None) -> Dims:
         return ()
     aligned = (((),) * meta.ndim + dims)[len(dims) :]
     return tuple(() if size == 1 else letters for letters, size in zip(aligned, meta.shape, strict=True))
+
+
+def broadcasting(call: Call, dims: Dims) -> Letters:
+    """For tensors that all broadcast to one with ``dims``."""
+    return [broadcast(dims, meta) for meta in call.operands], [broadcast(dims, meta) for meta in call.results]
+
+
+def common_shape(metas: Iterable[TensorMeta]) -> Shape:
+    """The one that they broadcast to."""
+    columns = zip_longest(*(reversed(meta.shape) for meta in metas), fillvalue=1)
+    return tuple(next((size for size in sizes if size != 1), 1) for sizes in columns)[::-1]
 
 
 def leading(dims: Dims, meta: TensorMeta | None) -> Dims:

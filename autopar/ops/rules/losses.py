@@ -7,18 +7,24 @@ from collections.abc import Callable
 from autopar.ir.graph import TensorMeta
 from autopar.ir.layout.sizes import Shape, product
 from autopar.ops.kernels import shares
-from autopar.ops.rules.letters import argument, aten, broadcast, by_name, free, on_contiguous, ops, unsplit, without
+from autopar.ops.rules.letters import (
+    argument,
+    aten,
+    broadcast,
+    broadcasting,
+    by_name,
+    common_shape,
+    free,
+    on_contiguous,
+    ops,
+    unsplit,
+    without,
+)
 from autopar.ops.rules.reductions import share_of_mean
 from autopar.ops.rules.rule import Call, Dims, Local, LocalCall, Rule, rule
 
 NONE, MEAN = 0, 1
 """ATen's numbers for a loss's ``reduction``."""
-
-
-def _common_shape(call: Call) -> Shape:
-    ndim = max(meta.ndim for meta in call.operands)
-    padded = [(1,) * (ndim - meta.ndim) + meta.shape for meta in call.operands]
-    return tuple(next((size for size in sizes if size != 1), 1) for sizes in zip(*padded, strict=True))
 
 
 def _averaged(call: Call, dims: Dims, shape: Shape, backward: bool) -> Callable[[Local], LocalCall] | None:
@@ -43,13 +49,12 @@ def _averaged(call: Call, dims: Dims, shape: Shape, backward: bool) -> Callable[
     )
 )
 def elementwise_loss(call: Call) -> Rule:
-    shape, backward = _common_shape(call), argument(call, "grad_output") is not None
+    shape, backward = common_shape(call.operands), argument(call, "grad_output") is not None
     dims = free(shape)
-    equation = [broadcast(dims, meta) for meta in call.operands], [broadcast(dims, call.results[0])]
     # torch's backward divides by the number of elements of the prediction, even where that broadcasts.
     counted = argument(call, "self") if backward else TensorMeta(shape, call.operands[0].dtype)
     local = _averaged(call, broadcast(dims, counted), counted.shape, backward)
-    return Rule(equation, local=local, scratch=0.0 if backward else 1.0)
+    return Rule(broadcasting(call, dims), local=local, scratch=0.0 if backward else 1.0)
 
 
 @rule(aten.multi_margin_loss.default, aten.multi_margin_loss_backward.default)

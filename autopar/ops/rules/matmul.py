@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 
 from autopar.ir.layout.sizes import divide, product
 from autopar.ops.kernels import products, shares
@@ -48,12 +47,12 @@ def matmul_with_bias(call: Call) -> Rule:
     left, right, out = PRODUCTS_WITH_BIAS[call.target]
     operands = [broadcast(_dims(out), call.operands[0]), _dims(left), _dims(right)]
     found = Rule((operands, [_dims(out)]), linear=[[0, 1], [0, 2]], added=[0], flops=_flops(call, left, right))
-    return (
-        _of_two_matrices(call, found, reuses={0: aten.addmm_.default}) if call.target is aten.addmm.default else found
-    )
+    if call.target is not aten.addmm.default:
+        return found
+    return _of_two_matrices(call, replace(found, reuses={0: aten.addmm_.default}))
 
 
-def _of_two_matrices(call: Call, plain: Rule, **changes: Any) -> Rule:
+def _of_two_matrices(call: Call, plain: Rule) -> Rule:
     """With the kernel and the algorithms that only these products have."""
 
     def in_aligned_blocks(local: Local) -> LocalCall:
@@ -61,7 +60,7 @@ def _of_two_matrices(call: Call, plain: Rule, **changes: Any) -> Rule:
             return call.target, local.args, local.kwargs
         return products.mm_in_aligned_blocks, (*local.args[-2:], *local.args[:-2]), {}
 
-    return replace(plain, local=in_aligned_blocks, algorithms=in_pieces(call), **changes)
+    return replace(plain, local=in_aligned_blocks, algorithms=in_pieces(call))
 
 
 @rule(*ops("_grouped_mm"))

@@ -17,13 +17,11 @@ def merging(how: str, letters: Sequence[str]) -> Algorithm[Local]:
         for index, meta in enumerate(local.results()):
             if meta is None:
                 continue
+            size_bytes = product((*meta.shape, meta.dtype.itemsize))
             for axis in local.reconciled:
-                work = Work(
-                    kernels=0, traffic=(Traffic("all_reduce", axis, product((*meta.shape, meta.dtype.itemsize))),)
-                )
-                (results[index],) = expansion.add(
-                    "combine", RuntimeArg.COMM, results[index], axis, how, results=meta, work=work
-                )
+                work = Work(kernels=0, traffic=(Traffic("all_reduce", axis, size_bytes),))
+                args = (RuntimeArg.COMM, results[index], axis, how)
+                (results[index],) = expansion.add("combine", *args, results=meta, work=work)
         return results
 
     return Algorithm(MERGE, expand, merges=letters)

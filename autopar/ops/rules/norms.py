@@ -11,7 +11,7 @@ from autopar.ops.rules.algorithm import Algorithm, Expansion, PartResult, Runtim
 from autopar.ops.rules.letters import (
     argument,
     aten,
-    broadcast,
+    broadcasting,
     by_name,
     equation_of,
     free,
@@ -95,8 +95,7 @@ def batch_norm(call: Call) -> Rule:
 def weight_norm(call: Call) -> Rule:
     meta = call.operands[0]
     dims = free(meta.shape, but=[dim for dim in range(meta.ndim) if dim != argument(call, "dim") % meta.ndim])
-    equation = [broadcast(dims, each) for each in call.operands], [broadcast(dims, each) for each in call.results]
-    return Rule(equation, local=on_contiguous)
+    return Rule(broadcasting(call, dims), local=on_contiguous)
 
 
 def _image(call: Call) -> list[str]:

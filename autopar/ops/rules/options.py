@@ -16,7 +16,7 @@ from autopar.ir.layout.spec import Coordinate, Dim, Factor, MeshShape, ShardingS
 from autopar.ops.rules.algorithm import Algorithm
 from autopar.ops.rules.equation import parse
 from autopar.ops.rules.merging import MERGE, merging
-from autopar.ops.rules.rank import RankView, accepts_empty
+from autopar.ops.rules.rank import accepts_empty
 from autopar.ops.rules.rule import Call, Dims, Local, Rule
 
 
@@ -92,10 +92,9 @@ class Operator:
     @cached_property
     def keeps_elements(self) -> bool:
         """Whether it is a view with each of the operand's elements exactly once."""
-        result = self.call.results[0]
-        return self.rule.view == "same" and bool(
-            result and product(result.shape) == product(self.call.operands[0].shape)
-        )
+        if self.rule.view != "same" or (result := self.call.results[0]) is None:
+            return False
+        return product(result.shape) == product(self.call.operands[0].shape)
 
     def operand_letters(self, index: int) -> set[str]:
         return self._letters[index]
@@ -183,9 +182,9 @@ class Operator:
         coordinate: Coordinate | None = None,
         args: tuple[Any, ...] | None = None,
         kwargs: Mapping[str, Any] | None = None,
-    ) -> RankView:
+    ) -> Local:
         """The call as one rank sees it: by default the first, with a ``TensorMeta`` for each tensor."""
-        return RankView(
+        return Local(
             self.call,
             self.rule,
             self.equation.sizes,
@@ -227,13 +226,8 @@ class Operator:
         axes = []
         for axis, use in enumerate(uses):
             if type(use) is Split and (use.partner or use.letter in self._merged):
-                if algorithm is None:
-                    return None
-                if not (
-                    algorithm.pair == (use.letter, use.partner.letter)
-                    if use.partner
-                    else use.letter in algorithm.merges
-                ):
+                pair = use.partner and (use.letter, use.partner.letter)
+                if algorithm is None or not (algorithm.pair == pair if pair else use.letter in algorithm.merges):
                     return None
                 axes.append(axis)
         return tuple(axes) if axes or algorithm is None else None
@@ -268,11 +262,12 @@ class Operator:
 
     def _may_split(self, letter: str, dim: Dim, mesh: MeshShape) -> bool:
         """Zeros stand in for a rank without elements, which is right only for results that it lacks or sums."""
-        needs_all = any(letter in letters for letters in self.rule.unaffected.values()) or bool(
-            self.rule.combine and not self.rule.is_scale and self._summed_results(letter)
+        rule, summed = self.rule, self._summed_results(letter)
+        needs_all = (
+            any(letter in letters for letters in rule.unaffected.values())
+            or (rule.combine and summed and not rule.is_scale)
+            or (rule.added and 0 in summed and not accepts_empty(self.call, rule))
         )
-        if self.rule.added and 0 in self._summed_results(letter) and not accepts_empty(self.call, self.rule):
-            needs_all = True
         return not (needs_all and any(_may_be_empty(factor, mesh) for factor in dim))
 
     def _layout(self, dims: Dims, factors: Mapping[str, Dim], mesh: MeshShape) -> tuple[Dim, ...]:

@@ -15,15 +15,14 @@ from autopar.ir.graph import TensorMeta
 from autopar.ir.layout.sizes import Size, divide, product
 from autopar.ops.kernels.overlapped import PIECES, gather_and_multiply, multiply_and_scatter
 from autopar.ops.rules.algorithm import Algorithm, Expansion, PartResult, RuntimeArg, Traffic, Work
-from autopar.ops.rules.rank import RankView
-from autopar.ops.rules.rule import Call
+from autopar.ops.rules.rule import Call, Local
 
 FEWEST_WEIGHT_BYTES = 8 << 20
 """Pieces of a smaller product are too short to hide anything, and would only slow the search."""
 _MOST_RUNS = 8
 
 
-def _runs(view: RankView) -> tuple[Size, Size] | None:
+def _runs(view: Local) -> tuple[Size, Size] | None:
     """How many runs of adjacent rows a rank has, and their length; ``None`` unless all ranks' are equal."""
     if len(view.reconciled) != 1:
         return None
@@ -34,12 +33,12 @@ def _runs(view: RankView) -> tuple[Size, Size] | None:
     return product(lengths[:index]), product(lengths[index:])
 
 
-def _has_few_runs(view: RankView) -> bool:
+def _has_few_runs(view: Local) -> bool:
     runs = _runs(view)
     return runs is not None and isinstance(runs[0], int) and runs[0] <= _MOST_RUNS
 
 
-def _expand(kernel: Callable[..., Any], view: RankView, expansion: Expansion) -> list[PartResult | None]:
+def _expand(kernel: Callable[..., Any], view: Local, expansion: Expansion) -> list[PartResult | None]:
     runs, (axis,), is_gather = _runs(view), view.reconciled, kernel is gather_and_multiply
     assert runs is not None
     *bias, x, weight = view.args
@@ -62,7 +61,7 @@ def _expand(kernel: Callable[..., Any], view: RankView, expansion: Expansion) ->
     return expansion.add(kernel, RuntimeArg.COMM, axis, *runs, x, weight, *bias, results=result, work=work)
 
 
-def in_pieces(call: Call) -> list[Algorithm[Any]]:
+def in_pieces(call: Call) -> list[Algorithm[Local]]:
     """For a call of ``mm`` or ``addmm``."""
     *bias, _, weight = call.operands
     if call.kwargs or any(meta.shape != weight.shape[1:] for meta in bias):

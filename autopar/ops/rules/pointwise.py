@@ -10,10 +10,9 @@ import torch
 
 from autopar.base.compat.operators import schema_of
 from autopar.ops.rules.letters import (
-    Letters,
     argument,
     aten,
-    broadcast,
+    broadcasting,
     free,
     is_tensor,
     operand_names,
@@ -55,14 +54,9 @@ def is_pointwise(target: Any) -> bool:
     return all(str(each.type) == "Tensor" for each in schema_of(target).returns)
 
 
-def elementwise(call: Call) -> Letters:
-    dims = free(result(call).shape)
-    return [broadcast(dims, meta) for meta in call.operands], [broadcast(dims, meta) for meta in call.results]
-
-
 @rule(*UNTAGGED)
 def pointwise(call: Call) -> Rule:
-    return Rule(elementwise(call), linear=_linear(call), reuses=_twins(call))
+    return Rule(broadcasting(call, free(result(call).shape)), linear=_linear(call), reuses=_twins(call))
 
 
 def _linear(call: Call) -> list[list[int]]:

@@ -1,75 +1,18 @@
-"""One rank's view of a call under an option, and the calls that it makes."""
+"""The calls that one rank makes under an option."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from autopar.base.compat.operators import schema_of
-from autopar.ir.graph import TensorMeta
-from autopar.ir.layout.sizes import Shape, Size, product
-from autopar.ir.layout.spec import Coordinate, Dim, Factor, MeshShape, ShardingSpec, pieces
-from autopar.ops.rules.algorithm import Algorithm, Expansion, Part
+from autopar.ir.layout.sizes import Size
+from autopar.ops.rules.algorithm import Expansion, Part
 from autopar.ops.rules.rule import Call, Local, LocalCall, Rule
-
-
-@dataclass
-class RankView:
-    """The ``Local`` that rules see."""
-
-    call: Call
-    rule: Rule
-    sizes: Mapping[str, Size]
-    factors: Mapping[str, Dim]
-    """Of the letters that are split."""
-    specs: Sequence[ShardingSpec]
-    """Of the operands, then of the results."""
-    algorithm: Algorithm[Local] | None
-    reconciled: tuple[int, ...]
-    mesh: MeshShape
-    coordinate: Coordinate
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-    def at(self, coordinate: Coordinate) -> RankView:
-        return replace(self, coordinate=coordinate)
-
-    def axes(self, letter: str) -> tuple[int, ...]:
-        return tuple(axis for factor in self.factors.get(letter, ()) for axis in factor.axes)
-
-    def pieces(self, letter: str) -> list[tuple[Size, Size, Size]]:
-        return pieces(self.factors.get(letter, (Factor(None),)), self.sizes[letter], self.mesh, self.coordinate)
-
-    def is_split(self, letter: str) -> bool:
-        return letter in self.factors
-
-    def size(self, letter: str) -> Size:
-        return product(length for _, _, length in self.pieces(letter))
-
-    def offset(self, letter: str) -> Size:
-        if letter not in self.factors:
-            return 0
-        (_, start, _), *inner = self.pieces(letter)
-        return product((start, *(full for full, _, _ in inner)))
-
-    def split_sizes(self) -> dict[str, Size]:
-        return {letter: self.size(letter) for letter in self.factors}
-
-    def operand_shape(self, index: int) -> Shape:
-        return self.specs[index].local_shape(self.call.operands[index].shape, self.mesh, self.coordinate)
-
-    def result_shape(self, index: int = 0) -> Shape:
-        meta = self.call.results[index]
-        assert meta is not None
-        return self.specs[len(self.call.operands) + index].local_shape(meta.shape, self.mesh, self.coordinate)
-
-    def results(self) -> list[TensorMeta | None]:
-        return [meta and TensorMeta(self.result_shape(i), meta.dtype) for i, meta in enumerate(self.call.results)]
 
 
 def borders_of(local: Local, letter: str, length: Size) -> list[Size]:
@@ -81,7 +24,7 @@ def borders_of(local: Local, letter: str, length: Size) -> list[Size]:
     return [*borders, length]
 
 
-def expand(view: RankView, device: torch.device) -> Expansion:
+def expand(view: Local, device: torch.device) -> Expansion:
     """The calls that one rank makes: the option's algorithm, or else the local call alone."""
 
     def own() -> Part:
@@ -93,7 +36,7 @@ def expand(view: RankView, device: torch.device) -> Expansion:
     return expansion
 
 
-def local_call(view: RankView, device: torch.device) -> LocalCall:
+def local_call(view: Local, device: torch.device) -> LocalCall:
     """The call that one rank makes on its own pieces."""
     call, rule = view.call, view.rule
     function, args, kwargs = rule.local(view) if rule.local else (call.target, view.args, view.kwargs)

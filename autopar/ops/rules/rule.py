@@ -12,12 +12,12 @@ not be adjacent. A rank whose piece is empty does not run the operator: it retur
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol, TypeAlias
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, TypeAlias
 
 from autopar.ir.graph import TensorMeta
-from autopar.ir.layout.sizes import Shape, Size
-from autopar.ir.layout.spec import Coordinate, MeshShape
+from autopar.ir.layout.sizes import Shape, Size, product
+from autopar.ir.layout.spec import Coordinate, Dim, Factor, MeshShape, ShardingSpec, pieces
 from autopar.ops.rules.algorithm import Algorithm, Expansion, KernelKind, PartResult
 
 Dims: TypeAlias = tuple[tuple[str, ...], ...]
@@ -39,39 +39,63 @@ class Call:
     """The node's ``meta["count"]``. Only prices may depend on it."""
 
 
-class Local(Protocol):
+@dataclass
+class Local:
     """One rank's view of a call. Tensors in ``args`` and ``kwargs`` are opaque; sizes may be sympy expressions."""
 
     call: Call
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    rule: Rule
+    sizes: Mapping[str, Size]
+    factors: Mapping[str, Dim]
+    """Of the letters that are split."""
+    specs: Sequence[ShardingSpec]
+    """Of the operands, then of the results."""
+    algorithm: Algorithm[Local] | None
+    reconciled: tuple[int, ...]
+    """The axes along which the algorithm communicates."""
     mesh: MeshShape
     coordinate: Coordinate
-    reconciled: tuple[int, ...]
-    """The axes along which the option's algorithm communicates."""
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
 
     def at(self, coordinate: Coordinate) -> Local:
         """Another rank's view."""
+        return replace(self, coordinate=coordinate)
 
     def axes(self, letter: str) -> tuple[int, ...]:
         """The axes that split a letter, outermost first."""
+        return tuple(axis for factor in self.factors.get(letter, ()) for axis in factor.axes)
 
     def pieces(self, letter: str) -> list[tuple[Size, Size, Size]]:
         """For each factor of a letter: its full size, and the start and length of this rank's piece."""
+        return pieces(self.factors.get(letter, (Factor(None),)), self.sizes[letter], self.mesh, self.coordinate)
 
-    def is_split(self, letter: str) -> bool: ...
+    def is_split(self, letter: str) -> bool:
+        return letter in self.factors
 
-    def size(self, letter: str) -> Size: ...
+    def size(self, letter: str) -> Size:
+        return product(length for _, _, length in self.pieces(letter))
 
     def offset(self, letter: str) -> Size:
         """Where this rank's piece of a ``contiguous`` letter starts."""
+        if letter not in self.factors:
+            return 0
+        (_, start, _), *inner = self.pieces(letter)
+        return product((start, *(full for full, _, _ in inner)))
 
-    def operand_shape(self, index: int) -> Shape: ...
+    def split_sizes(self) -> dict[str, Size]:
+        return {letter: self.size(letter) for letter in self.factors}
 
-    def result_shape(self, index: int = 0) -> Shape: ...
+    def operand_shape(self, index: int) -> Shape:
+        return self.specs[index].local_shape(self.call.operands[index].shape, self.mesh, self.coordinate)
+
+    def result_shape(self, index: int = 0) -> Shape:
+        meta = self.call.results[index]
+        assert meta is not None
+        return self.specs[len(self.call.operands) + index].local_shape(meta.shape, self.mesh, self.coordinate)
 
     def results(self) -> list[TensorMeta | None]:
-        """The call's, at this rank's sizes."""
+        return [meta and TensorMeta(self.result_shape(i), meta.dtype) for i, meta in enumerate(self.call.results)]
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from autopar.codegen.code import CallCode, Code
-from autopar.codegen.lower import Target, stored_dtype
+from autopar.codegen.lower import Target
 from autopar.codegen.wiring import carried_values
-from autopar.ir.graph import TensorMeta
 from autopar.ir.layout.sizes import Hints, evaluate, piece_length
 from autopar.ir.layout.spec import ShardingSpec
 from autopar.ir.program import UPDATE_BATCH_BYTES
@@ -102,9 +101,8 @@ def loop_actions(code: CallCode, stage: int, microbatches: int) -> list[Action]:
 
 
 def master_bytes(space: Space, decisions: Decisions, parameter: Value, options: Options) -> StateBytes:
-    stored = TensorMeta(parameter.meta.shape, stored_dtype(parameter))
-    size = local_bytes(stored, decisions.policies[parameter.name].storage, space.mesh, {})
-    return state_bytes(size, stored.dtype, parameter in space.nodes.gradients, options)
+    size = local_bytes(parameter.stored, decisions.policies[parameter.name].storage, space.mesh, {})
+    return state_bytes(size, parameter.stored.dtype, parameter in space.nodes.gradients, options)
 
 
 class _Stage:
@@ -212,7 +210,7 @@ class _Stage:
             if read and waits and ((spec := self._decisions.spec(space.held(read.base))).partial or is_apart):
                 # A stage's sums live on beside their results.
                 is_replaced = not (policy.offload or (grid.is_staged and policy.storage.split_axes))
-                unreduced = local_bytes(TensorMeta(parameter.meta.shape, stored_dtype(parameter)), spec, space.mesh, {})
+                unreduced = local_bytes(parameter.stored, spec, space.mesh, {})
                 parts["gradients"] += max(unreduced - state.gradient * is_replaced, 0)
         parts["streamed updates"] += streaming_bytes(streamed, self._options)
         for value, spec in space.signature.given.items():

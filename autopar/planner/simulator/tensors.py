@@ -94,9 +94,8 @@ class LiveTensors:
                 self.kept_bytes += result.size_bytes({}) * is_kept
                 made += [(result, "gathered parameters")] * (not is_kept)
                 continue
-            is_in_place = all(step.kind == "all_reduce" for step in resharding.steps) and (
-                instruction.args[-2].owned[index] and source.dtype == resharding.wire_dtype == result.dtype
-            )
+            is_in_place = instruction.transfer.owned[index] and source.dtype == resharding.wire_dtype == result.dtype
+            is_in_place &= all(step.kind == "all_reduce" for step in resharding.steps)
             leaves = policy.crosses_link("reduce")
             if (size := self._free(source.owner)) and (not is_in_place or leaves):
                 self._hold(source.owner, "gradients", size)

@@ -33,7 +33,7 @@ _DEEPEST_BIAS = -256.0
 
 
 def enabled_kernels() -> int:
-    """The present value for ``Problem.kernels``."""
+    """The present value for ``AttentionInputs.kernels``."""
     return sum(1 << kernel.value for kernel, is_enabled in _SWITCHES.items() if is_enabled())
 
 

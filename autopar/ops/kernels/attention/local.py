@@ -14,7 +14,7 @@ from autopar.ops.kernels.library import may_read, triton_kernels
 
 
 class AttentionSettings(NamedTuple):
-    """The operators' arguments after their tensors: those of a ``AttentionInputs``, then those of a ``Pattern``.
+    """The operators' arguments after their tensors: those of ``AttentionInputs``, then those of a ``Pattern``.
 
     Rules and passes hold descriptions of tensors in it. A call with a mask has no pattern, and is not causal.
     """

@@ -12,14 +12,14 @@ from torch import Tensor
 from autopar.job.comm.communicator import Comm
 from autopar.ops.kernels.attention.patterns import Pattern
 
-Place = tuple[int, ...]
+RingPlace = tuple[int, ...]
 """A rank's coordinates on the axes that split the sequence, outermost first."""
 Runs = tuple[range, ...]
 """The positions that a rank holds, in its own order."""
 Arrival = Callable[[], list[Tensor]]
 
 
-def places(shape: Sequence[int]) -> list[Place]:
+def places(shape: Sequence[int]) -> list[RingPlace]:
     return list(itertools.product(*map(range, shape)))
 
 
@@ -31,16 +31,18 @@ def held_runs(borders: Sequence[int], is_balanced: bool) -> tuple[Runs, ...]:
     return tuple((a[: len(a) // 2], b[len(b) // 2 :]) for a, b in zip(pieces, reversed(pieces), strict=True))
 
 
-def behind(place: Place, shift: Place, shape: Sequence[int]) -> Place:
+def behind(place: RingPlace, shift: RingPlace, shape: Sequence[int]) -> RingPlace:
     return tuple((own - steps) % count for own, steps, count in zip(place, shift, shape, strict=True))
 
 
 @lru_cache(maxsize=256)
-def needed_shifts(shape: Place, queries: tuple[Runs, ...], keys: tuple[Runs, ...], band: Pattern) -> list[Place]:
+def needed_shifts(
+    shape: RingPlace, queries: tuple[Runs, ...], keys: tuple[Runs, ...], band: Pattern
+) -> list[RingPlace]:
     """The distances over which some rank sees another's keys. Zero comes first."""
     keys_at = dict(zip(places(shape), keys, strict=True))
 
-    def is_needed(shift: Place) -> bool:
+    def is_needed(shift: RingPlace) -> bool:
         met = ((own, keys_at[behind(place, shift, shape)]) for place, own in zip(keys_at, queries, strict=True))
         return not any(shift) or any(band.trimmed(*pair)[0] for runs in met for pair in itertools.product(*runs))
 
@@ -57,11 +59,11 @@ class Ring:
         self.numbers = {place: number for number, place in enumerate(places(self.shape))}
         self.number = self.numbers[self.place]
 
-    def origin(self, shift: Place) -> int:
+    def origin(self, shift: RingPlace) -> int:
         """The rank whose tensors are here once all have moved this far."""
         return self.numbers[behind(self.place, shift, self.shape)]
 
-    def pass_on(self, tensors: list[Tensor], runs: Sequence[Runs], before: Place, after: Place) -> Arrival:
+    def pass_on(self, tensors: list[Tensor], runs: Sequence[Runs], before: RingPlace, after: RingPlace) -> Arrival:
         """Start to move tensors that have come ``before`` from their origin. Only the last hop runs meanwhile."""
         arrival: Arrival = tensors.copy
         for index, (count, old, new) in enumerate(zip(self.shape, before, after, strict=True)):
