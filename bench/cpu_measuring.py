@@ -18,7 +18,7 @@ from unittest import mock
 
 import autopar
 from autopar.frontends.measuring import tuning
-from autopar.frontends.measuring.trials import program_of
+from autopar.frontends.measuring.trials import work_of
 from autopar.job.hardware.parts import Axis, Line
 from autopar.job.launch import run_ranks
 from autopar.runtime.measure.meter import Meter
@@ -43,8 +43,8 @@ def tuned(workload: str, link: Line, rounds: int) -> list[float]:
     """How much slower than the fastest candidate the solver's plan is, and the one that ``tune`` kept."""
     cluster = replace(autopar.Cluster.preset("cpu", 2), axes=(Axis(link, link, link, link),))
     with mock.patch.object(tuning, "fastest", side_effect=tuning.fastest) as fastest:
-        kept = program_of(_compiled(workload, cluster=cluster, tune=CANDIDATES)[0].plan)
-    steps = {program_of(plan): _compiled(workload, plan=plan)[1] for plan in fastest.call_args.args[2].values()}
+        kept = work_of(_compiled(workload, cluster=cluster, tune=CANDIDATES)[0].plan)
+    steps = {work_of(plan): _compiled(workload, plan=plan)[1] for plan in fastest.call_args.args[2].values()}
     for step in steps.values():
         step()
     seconds = common.alternate(steps, rounds)

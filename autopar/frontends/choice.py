@@ -18,13 +18,13 @@ from autopar.base.errors import AutoparError, InfeasibleError, OptionError, Plan
 from autopar.base.progress import Phase
 from autopar.capture import Trace
 from autopar.frontends.measuring import tuning
-from autopar.frontends.measuring.cache import PlanCache, Plans
+from autopar.frontends.measuring.cache import PlanCache, Plans, choices_of
 from autopar.frontends.measuring.kernels import corrections_for
-from autopar.frontends.measuring.trials import Example, Trials, program_of, usable_memory
+from autopar.frontends.measuring.trials import Example, Trials, usable_memory
 from autopar.ir.graph import Joint
 from autopar.job.comm import agreement
 from autopar.job.comm.communicator import Comm
-from autopar.job.hardware.calibrate import presumed
+from autopar.job.hardware.calibrate import hardware_key, presumed
 from autopar.job.hardware.cluster import Cluster
 from autopar.job.hardware.parts import Corrections
 from autopar.plan import Plan
@@ -95,7 +95,7 @@ class PlanChooser:
         comm, joint = self._comm, trace.joint
         if request.storage or request.like or request.is_minor or autograd.in_backward():
             options = dataclasses.replace(options, tune=0)  # Layouts are settled, or it is a small part of a step.
-        cache = self._cache(joint, request, options)
+        cache = self._cache(joint, request, options, timed_on=options.tune and hardware_key(comm))
         if not (plan := (self._on_first_rank(cache.load) or {}).get("")):
             plan = own = self._calibrated_plan(joint, request, options)
             if options.tune:
@@ -147,7 +147,7 @@ class PlanChooser:
         assert self._cluster is not None
         earlier = request.like.plan if request.like else self._tuned.get(request.name) if request.storage else None
         facts.update(
-            self._arguments(request), progress=None, like=earlier and (bool(request.like), program_of(earlier))
+            self._arguments(request), progress=None, like=earlier and (bool(request.like), choices_of(earlier))
         )
         cluster = _with_less_host(self._cluster, request)
         return PlanCache(joint, cluster, options, self._clusters(request, options)[0].memory, **facts)
@@ -191,7 +191,7 @@ class PlanChooser:
             has_choice = self._comm.size > 1 or plan.host_memory or "recompute" in plan.time_parts
             if not (may_search and has_choice) or 1 / _SURPRISE < ratio < _SURPRISE:
                 break
-            if program_of(plan := self._on_first_rank(search)) == program_of(before):
+            if choices_of(plan := self._on_first_rank(search)) == choices_of(before):
                 break
         return plan
 

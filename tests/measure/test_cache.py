@@ -18,7 +18,7 @@ from autopar.frontends.measuring import cache
 from autopar.job.hardware import calibrate
 from autopar.planner.search import Search
 from tests.ranks import on_ranks
-from tests.runtime.tools import assert_sharded, data, mlp, on_both, twins
+from tests.runtime.tools import assert_sharded, data, mlp, on_both, ranks, twins
 
 
 @contextmanager
@@ -122,6 +122,19 @@ def test_writers_at_the_same_time_leave_a_whole_entry(folder):
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(write_and_read, range(16)))
+
+
+@ranks(2)
+def test_jobs_that_measure_at_the_same_time_end_with_the_same_figures(tmp_path):
+    os.environ["AUTOPAR_CACHE"], mesh = str(tmp_path), autopar.init_mesh()
+    first, second = (dataclasses.replace(autopar.Cluster.preset("cpu", 2), name=name) for name in "ab")
+
+    def overtaken(comm):
+        first.save(calibrate._path(calibrate.hardware_key(comm)))
+        return second
+
+    with mock.patch.dict(calibrate._measured, clear=True), mock.patch.object(calibrate, "_calibrate", overtaken):
+        assert [autopar.Cluster.measure(mesh, refresh=again).name for again in (False, True)] == ["a", "b"]
 
 
 def start_on(host, folder):

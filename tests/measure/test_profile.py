@@ -86,6 +86,7 @@ def test_mistakes_are_named_and_nothing_stays_behind(tmp_path):
             pass
     with pytest.raises(KeyError), autopar.profile(model, path):
         raise KeyError
-    with pytest.raises(autopar.PlanError, match="Cannot write"), autopar.profile(model, tmp_path), torch.no_grad():
-        model(data(4, 8))
+    for nowhere in (tmp_path, f"{__file__}/steps.html"):
+        with pytest.raises(autopar.PlanError, match="Cannot write"), autopar.profile(model, nowhere):
+            pytest.fail("The steps ran in vain.")
     assert not list(tmp_path.iterdir())

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import time
+from contextlib import ExitStack
 from unittest import mock
 
 import pytest
@@ -13,6 +14,8 @@ from torch import nn
 
 import autopar
 from autopar.job.comm.transports import groups
+from autopar.runtime.measure import clock, meter, profiler
+from autopar.runtime.measure.meter import Meter
 from autopar.runtime.measure.slowness import Diagnosis
 from autopar.runtime.measure.stats import Tally
 from tests.runtime.tools import compiled, data, mlp, ranks, warnings
@@ -120,49 +123,74 @@ def test_a_rank_that_loads_slowly_is_named_by_the_other():
     assert len(said) == 1 - dist.get_rank() and all("slow rank: rank 1" in message for message in said)
 
 
-@torch.library.custom_op("measure_tests::dawdle", mutates_args=())
-def dawdle(x: torch.Tensor, seconds: float) -> torch.Tensor:
-    time.sleep(seconds * dist.get_rank())
+class MadeUpTime:
+    """One rank's. It passes only where the test says so, and while the rank waits for a later one."""
+
+    now = waited_s = 0.0
+
+    def perf_counter(self):
+        self.now += 1e-6
+        return self.now
+
+    def meet(self):
+        latest = torch.tensor(self.now, dtype=torch.float64)
+        dist.all_reduce(latest, dist.ReduceOp.MAX)
+        waited_s, self.now = latest.item() - self.now, latest.item()
+        return waited_s
+
+
+TIME = MadeUpTime()
+
+
+@torch.library.custom_op("measure_tests::work", mutates_args=())
+def work(x: torch.Tensor, seconds: list[float]) -> torch.Tensor:
+    TIME.now += seconds[dist.get_rank()]
     return x.clone()
 
 
-dawdle.register_fake(lambda x, seconds: torch.empty_like(x))
+work.register_fake(lambda x, seconds: torch.empty_like(x))
 
 
-class Dawdler(nn.Module):
+class Worker(nn.Module):
     def __init__(self, seconds):
         super().__init__()
         self.net, self.seconds, self.depth = mlp(), seconds, 0
 
     def forward(self, x):
-        return self.net(dawdle(x, self.seconds).roll(self.depth, 1)).square().sum()
+        return self.net(work(x, self.seconds).roll(self.depth, 1)).square().sum()
 
 
-@pytest.mark.parametrize("cause", ["data loading", "a slow rank: rank 1", "a link", "compiling again"])
+@pytest.mark.parametrize("cause", ["data loading", "a slow rank: rank 1", "a link", "compiling again", "nothing"])
 @ranks(2)
 def test_each_cause_is_named_once(cause):
     """Under torch's collectives, as on GPUs, only a profile tells a rank's waits from its work."""
     os.environ["AUTOPAR_TRANSPORT"] = "torch"
-    net, x, issue = Dawdler(0.06 * ("rank" in cause)), data(4, 8), groups.issue
+    net, x, issue, met = Worker([0.02, 0.08 if "rank" in cause else 0.02]), data(4, 8), groups.issue, Meter.met
 
-    def slowly(*args, **kwargs):
-        time.sleep(0.03 * ("link" in cause))
+    def collective(*args, **kwargs):
+        TIME.meet()
+        TIME.now += 0.03 * ("link" in cause)
         return issue(*args, **kwargs)
 
-    fast = autopar.Cluster.preset("cpu", 2)
-    with mock.patch.object(autopar.Cluster, "measure", return_value=fast), mock.patch.object(groups, "issue", slowly):
-        model, optimizer = with_sgd(net, cluster=None, strategy="ddp")
-        with warnings() as said:
-            for step in range(400):
-                net.depth = min(step // 2, 9) * ("compiling" in cause)
-                train(model, optimizer, 1, x, pause_s=0.06 * ("data" in cause))
-                if step % 40 == 39:  # On busy cores a stretch may have no clear cause, and the warning comes later.
-                    is_said = torch.tensor(any("likeliest" in message for message in said))
-                    dist.broadcast(is_said, 0)
-                    if is_said:
-                        break
+    def meeting(*args):
+        TIME.waited_s += TIME.meet()
+        met(*args)
+
+    with ExitStack() as stack:
+        for module in (clock, meter, profiler):
+            stack.enter_context(mock.patch.object(module, "time", TIME))
+        stack.enter_context(mock.patch.object(meter, "clock_of", clock.Clock))
+        stack.enter_context(mock.patch.multiple(Meter, met=meeting, _host_waited_s=lambda _: TIME.waited_s))
+        stack.enter_context(mock.patch.object(groups, "issue", collective))
+        stack.enter_context(mock.patch.object(autopar.Cluster, "measure", lambda _: autopar.Cluster.preset("cpu", 2)))
+        (model, optimizer), said = with_sgd(net, cluster=None, strategy="zero3"), stack.enter_context(warnings())
+        for step in range(60):
+            net.depth = min(step // 2, 9) * ("compiling" in cause)
+            TIME.now += 0.06 * ("data" in cause) + 0.05 * ("compiling" in cause and step % 2 == 0 and step < 20)
+            train(model, optimizer, 1, x)
     said = [message for message in said if "likeliest" in message]
-    assert len(said) == 1 - dist.get_rank() and all(f"likeliest cause is {cause}" in message for message in said), said
+    assert len(said) == (cause != "nothing" and dist.get_rank() == 0), said
+    assert all(f"likeliest cause is {cause}" in message for message in said), said
 
 
 def verdicts(*stretches, is_calibrated=True):

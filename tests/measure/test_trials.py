@@ -17,6 +17,7 @@ import autopar
 from autopar.frontends.cli import main
 from autopar.frontends.measuring import trials, tuning
 from autopar.frontends.measuring.trials import Trials
+from autopar.job.hardware import calibrate
 from tests.integrations.tools import llama
 from tests.measure.test_cache import searches
 from tests.measure.test_stats import Words
@@ -127,7 +128,7 @@ def test_tuning_keeps_the_fastest_and_leaves_no_trace(batch, tmp_path):
             for rows in (4, 4, 6):
                 on_both(plain, model, lambda module: step(module, optimizers[module], rows))  # noqa: B023
         assert torch.equal(generator, torch.get_rng_state()) and (is_first or not run.called)
-        assert len({trials.program_of(plan) for plan in timed}) == 3
+        assert len({trials.work_of(plan) for plan in timed}) == 3
         slowest, (first, later) = max(timed, key=lambda plan: plan.step_time), model.plans
         assert (first.params, first.measured_step_time) == (slowest.params, 1e-6 / slowest.step_time)
         assert [p.spec for p in later.params.values()] == [p.spec for p in first.params.values()]
@@ -135,7 +136,28 @@ def test_tuning_keeps_the_fastest_and_leaves_no_trace(batch, tmp_path):
         assert_sharded(model)
     rivals = autopar.compare(Stateful(), "cpu:2", (data(4 if batch == "global" else 2, 8),), batch=batch)
     best = min((plan for name, plan in rivals.items() if name != "auto"), key=lambda plan: plan.step_time)
-    assert trials.program_of(best) in map(trials.program_of, timed)
+    assert trials.work_of(best) in map(trials.work_of, timed)
+
+
+def test_plans_that_differ_only_in_name_are_one_candidate():
+    plans = autopar.compare(mlp(), "cpu:2", (data(4, 8),))
+    works = {name: trials.work_of(plan) for name, plan in plans.items()}
+    assert works["tp"] == works["tp+zero3"] and works["zero3"] == works["hsdp"]
+    assert works["manual"] in (works["ddp"], works["tp"]) and len({works[n] for n in ("ddp", "zero3", "tp")}) == 3
+    assert len(tuning.candidates(plans["auto"], lambda: plans, 99)) == len(set(works.values()))
+
+
+@ranks(2)
+def test_a_tuned_plan_serves_only_the_hardware_that_timed_it(tmp_path):
+    os.environ["AUTOPAR_CACHE"], times_s = str(tmp_path), []
+    for time_s, device in enumerate(("old", "old", "new"), 1):
+        with (
+            mock.patch.object(calibrate, "_device_name", return_value=device),
+            mock.patch.object(Trials, "_time", return_value=time_s),
+        ):
+            plan = autopar.solve(mlp(), autopar.init_mesh(), (data(4, 8),), tune=1, cluster="cpu:2")
+        times_s.append(plan.measured_step_time)
+    assert times_s == [1, 1, 3]
 
 
 def test_a_slow_spell_of_the_machine_does_not_decide():

@@ -121,6 +121,14 @@ class PlanCache:
         return cache_folder() / "plans" / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.json"
 
 
+def choices_of(plan: Plan) -> str:
+    """All that a later search takes over from it."""
+    params = [(p.storage, p.keep, p.defer, p.offload, p.residency) for p in plan.params.values()]
+    grid = plan.layout_mesh, plan.stages, plan.microbatches, plan.settings.get("cuda_graphs")
+    decisions = {name: value for name, value in plan.decisions.items() if name != "duties"}
+    return repr((grid, decisions, params, [(b.recompute, b.offload, b.is_tiled) for b in plan.blocks]))
+
+
 def _roughly(count: int) -> int:
     return (count**2).bit_length()
 

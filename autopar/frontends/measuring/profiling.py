@@ -36,6 +36,8 @@ def profile(model: nn.Module, path: str | os.PathLike[str]) -> Iterator[None]:
         raise OptionError("This model is being profiled already. Use one `with autopar.profile(...)` at a time.")
     comm = context.comm
     agreement.require_equal(comm, {"step": "starting autopar.profile"})
+    target = Path(os.path.expanduser(path)).absolute()
+    agreement.on_first_rank(comm, "starting a profile", lambda: _check_writable(target), PlanError)
     profiler = context.meter.profiler = Profiler(comm, context.options.accumulation)
     try:
         yield
@@ -48,7 +50,14 @@ def profile(model: nn.Module, path: str | os.PathLike[str]) -> Iterator[None]:
             raise OptionError(
                 "The model was not called inside autopar.profile, and has no plan. Run a few steps in it."
             )
-        serialization.write(path, page.render(plan, measured.sections(ranks)))
-        serialization.write(Path(path).with_suffix(".json"), json.dumps(measured.trace(ranks)))
+        serialization.write(target, page.render(plan, measured.sections(ranks)))
+        serialization.write(target.with_suffix(".json"), json.dumps(measured.trace(ranks)))
 
     agreement.on_first_rank(comm, "writing the profile", write, PlanError)
+
+
+def _check_writable(target: Path) -> None:
+    """Before the steps, whose times would be lost."""
+    folder = next(filter(os.path.exists, target.parents))
+    if os.path.isdir(target) or not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise PlanError(f"Cannot write '{target}'. Give a file in a folder that the first rank may write to.")

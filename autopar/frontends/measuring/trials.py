@@ -9,8 +9,10 @@ from __future__ import annotations
 import functools
 import gc
 import logging
+import math
 import re
 import time
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -121,11 +123,11 @@ class Trials:
             suit_host_allocator(smallest.peak_memory, smallest.budget)
         times_s: dict[str, float | None] = {}
         for name, plan in plans.items():
-            if (key := program_of(plan)) not in times_s:
+            if (key := work_of(plan)) not in times_s:
                 self._comm.log.info("Timing %s", name)
                 with Phase(f"Timing {name}").running(), self._undisturbed():
                     times_s[key] = self._time(plan)
-        found = {name: times_s[program_of(plan)] for name, plan in plans.items()}
+        found = {name: times_s[work_of(plan)] for name, plan in plans.items()}
         return {n: None if found[n] is None else replace(p, measured_step_time=found[n]) for n, p in plans.items()}
 
     @contextmanager
@@ -266,12 +268,16 @@ class Trials:
         return copy
 
 
-def program_of(plan: Plan) -> str:
-    """Equal for plans that run the same code."""
-    params = [(p.storage, p.keep, p.defer, p.offload, p.residency) for p in plan.params.values()]
-    grid = plan.layout_mesh, plan.stages, plan.microbatches, plan.settings.get("cuda_graphs")
-    decisions = {name: value for name, value in plan.decisions.items() if name != "duties"}
-    return repr((grid, decisions, params, [(b.recompute, b.offload, b.is_tiled) for b in plan.blocks]))
+def work_of(plan: Plan) -> str:
+    """Equal for plans of one graph whose ranks do the same, though their meshes or idle choices may differ."""
+    mesh, sent = plan.layout_mesh, Counter[tuple[Any, ...]]()
+    for each in plan.collectives:
+        group = () if each.role == "offload" else (mesh[each.axis], math.prod(mesh[each.axis + 1 :]))
+        sent[each.kind, group, each.phase, each.subject] += each.bytes_sent
+    blocks = [(block.recompute, block.offload, block.is_tiled, block.stage) for block in plan.blocks]
+    order = plan.schedule, plan.microbatches, plan.decisions.get("bucket_bytes"), plan.decisions.get("prefetch")
+    held = plan.peak_memory, plan.host_memory, [(param.zero, param.residency) for param in plan.params.values()]
+    return repr((sorted(sent.items()), blocks, order, held, plan.launches, plan.settings.get("cuda_graphs")))
 
 
 def _filled(shape: Any, dtype: torch.dtype, device: torch.device) -> Tensor:

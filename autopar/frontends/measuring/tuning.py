@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from autopar.base.errors import AutoparError, InfeasibleError
 from autopar.frontends.measuring.cache import Plans
-from autopar.frontends.measuring.trials import program_of
+from autopar.frontends.measuring.trials import work_of
 from autopar.job.comm import agreement
 from autopar.job.comm.communicator import Comm
 from autopar.plan import Plan
@@ -36,7 +36,7 @@ def candidates(own: Plan, rivals: Callable[[], Plans], count: int) -> dict[str, 
     chosen, ranked = {own.strategy: own}, sorted(others, key=lambda name: others[name].step_time)
     pick = next(iter(ranked), None)
     while pick is not None and len(chosen) < count:
-        if program_of(others[pick]) not in map(program_of, chosen.values()):
+        if work_of(others[pick]) not in map(work_of, chosen.values()):
             chosen[pick] = others[pick]
         ranked.remove(pick)
         gaps = {name: min(_distance(others[name], plan) for plan in chosen.values()) for name in ranked}
@@ -65,7 +65,7 @@ def in_turns(time: Callable[[dict[str, Plan]], Plans], plans: dict[str, Plan]) -
         times_s = {name: plan.measured_step_time or 0.0 for name, plan in results.items() if plan}
         before, leader = leader, min(times_s, key=times_s.__getitem__, default="")
         plans = {n: p for n, p in reversed(plans.items()) if n in times_s and times_s[n] <= _NEAR * times_s[leader]}
-        if leader == before or len(set(map(program_of, plans.values()))) < 2:
+        if leader == before or len(set(map(work_of, plans.values()))) < 2:
             break
         again = time(plans).items()
         results |= {name: plan for name, plan in again if plan and (plan.measured_step_time or 0.0) < times_s[name]}

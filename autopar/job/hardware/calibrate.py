@@ -37,7 +37,7 @@ _measured: dict[str, ClusterRecord] = {}
 
 def measure(mesh: DeviceMesh, refresh: bool) -> ClusterRecord:
     comm = Comm.of(mesh)
-    key = _key(comm)
+    key = hardware_key(comm)
     known = comm.broadcast_object(None if refresh or comm.index else _measured.get(key) or _read(key))
     if known is None:
         if comm.index == 0:
@@ -46,7 +46,9 @@ def measure(mesh: DeviceMesh, refresh: bool) -> ClusterRecord:
         with disable_dispatch_modes(), torch.no_grad(), torch.autocast(comm.device.type, enabled=False):
             known = _calibrate(comm)
         comm.bytes_sent = sent_before
-        if comm.index == 0:
+        if earlier := comm.broadcast_object(None if refresh or comm.index else _read(key)):
+            known = earlier  # Another job measured meanwhile, and its cached plans need its figures.
+        elif comm.index == 0:
             with suppress(PlanError, RuntimeError):
                 known.save(_path(key))
     _measured[key] = known
@@ -104,7 +106,7 @@ def _network(comm: Comm, hosts: tuple[int, ...], axes: tuple[Axis, ...], default
     return network
 
 
-def _key(comm: Comm) -> str:
+def hardware_key(comm: Comm) -> str:
     """A digest of everything that the figures depend on, equal on all ranks. Other hosts of a kind have the same."""
     lanes = comm.lanes
     hosts = None if lanes.host is None else (lanes.host.hosts, lanes.host.shares_memory)

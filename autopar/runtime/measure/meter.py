@@ -7,11 +7,11 @@ that any one of them can answer for all.
 
 from __future__ import annotations
 
+import enum
 import functools
 import math
 import time
 import weakref
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -27,14 +27,19 @@ from autopar.runtime.call import CallKind, Invocation
 from autopar.runtime.interface import InputHints, Shapes
 from autopar.runtime.measure.clock import Spent, clock_of
 from autopar.runtime.measure.profiler import Profiler
-from autopar.runtime.measure.slowness import SLOW, Diagnosis
+from autopar.runtime.measure.slowness import Diagnosis, HiddenWaits
 from autopar.runtime.measure.stats import Stats, Tally, summarize
 from autopar.state.optim.guards import parameters_of
 
 _PERIOD_S_PER_RANK = 0.025
 """Tallies are told so seldom that this costs under half a percent."""
-_PROFILED_STEPS = 3
-"""Only a profile shows the waits inside a process group's collectives. A job that stays slow gets a short one."""
+
+
+class _Call(enum.Enum):
+    NONE = enum.auto()
+    COUNTED = enum.auto()
+    EVALUATION = enum.auto()
+    """Inference between a model's updates, which belongs to no step."""
 
 
 @dataclass
@@ -59,7 +64,7 @@ class Meter:
         self._token_inputs: weakref.WeakKeyDictionary[CallKind, list[int]] = weakref.WeakKeyDictionary()
         self._updates: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
         self._step: _TimedStep | None = None
-        self._has_updated = self._is_evaluating = self._is_in_call = False
+        self._has_updated, self._call = False, _Call.NONE
         self._started_s, self._waited_s = list(self._clock.totals_s), 0.0
         """The clock's totals and the host's waits at the start of the step."""
         self._steps, self._own, self._untold = 0, Tally(), Tally()
@@ -69,29 +74,30 @@ class Meter:
         self._told_at = time.perf_counter()
         self.profiler: Profiler | None = None
         """The user's."""
-        self._hides_waits = comm.size > 1 and comm.lanes.host is not None and not comm.lanes.uses_links(comm.device)
-        self._slow_steps, self._patience, self._steps_to_profile = 0, 8, 0
-        self._hidden_waits_s: deque[float] = deque(maxlen=_PROFILED_STEPS)
+        hides_waits = comm.size > 1 and comm.lanes.host is not None and not comm.lanes.uses_links(comm.device)
+        self._hidden = HiddenWaits() if hides_waits and self._is_calibrated else None
 
     @property
     def current_profiler(self) -> Profiler | None:
         if self.profiler:
             return self.profiler if self.profiler.is_on else None
-        return self._step.profiler if self._step and not (self._is_evaluating or self._clock.is_paused) else None
+        step = None if self._call is _Call.EVALUATION else self._step
+        return step.profiler if step and step.profiler and not self._clock.is_paused else None
 
     def begin_call(self, is_inference: bool) -> None:
         clock = self._clock
         if self.profiler:
             self.profiler.begin_call()
-        self._is_in_call, self._is_evaluating = True, self._has_updated and is_inference
-        if self._is_evaluating:
+        self._call, spent = _Call.COUNTED, Spent.OUTSIDE
+        if self._has_updated and is_inference:
+            self._call, spent = _Call.EVALUATION, Spent.EVALUATING
             self._count_waits()
-        spent = Spent.INSIDE if clock.open_calls else Spent.EVALUATING if self._is_evaluating else Spent.OUTSIDE
+        spent = Spent.INSIDE if clock.open_calls else spent
         clock.open_calls += 1
         if self._step is None:
             self._step, self._waited_s = _TimedStep(is_first=True), self._host_waited_s()
             clock.mark(spent, self._start)
-        elif not self._has_updated and self._step.calls >= self._options.accumulation:
+        elif self._is_whole_without_update:
             self._end_step(spent)
         else:
             clock.mark(spent)
@@ -99,7 +105,7 @@ class Meter:
     def met(self, call: Invocation[Any], shapes: Shapes | None) -> None:
         """``shapes`` are those of all ranks' inputs together, if they make one batch."""
         step, ranks = self._step, self._comm.size
-        if step is None or self._is_evaluating or not self._is_in_call:
+        if step is None or self._call is not _Call.COUNTED:
             return
         if self._comm.device.type == "cuda":
             self._clock.mark(Spent.MEETING)
@@ -117,23 +123,23 @@ class Meter:
         """``tokens`` are a packed call's real ones, and those with its padding."""
         if is_first and (self._options.backend == "inductor" or self._comm.device.type == "cuda"):
             self.note_compilation()  # Of kernels.
-        if self._step and self._is_in_call and not self._is_evaluating:
+        if self._step and self._call is _Call.COUNTED:
             scale = 1.0 if shapes == planned else math.prod(shapes[0]) / max(math.prod(planned[0]), 1)
             each = plan.tokens / self._options.accumulation
             real, padded = (tokens[0] / each, tokens[1] / each) if tokens and each else (scale, scale)
             self._step.runs.append((plan, real, padded))
 
     def note_compilation(self) -> None:
-        if self._step and not self._is_evaluating:
+        if self._step and self._call is not _Call.EVALUATION:
             self._step.has_compiled = True
 
     def end_call(self) -> None:
         self._clock.open_calls -= 1
-        self._is_in_call = False
-        self._clock.mark(Spent.EVALUATING if self._is_evaluating else Spent.INSIDE)
+        was_evaluation, self._call = self._call is _Call.EVALUATION, _Call.NONE
+        self._clock.mark(Spent.EVALUATING if was_evaluation else Spent.INSIDE)
         self._clock.catch_up()
-        if self._is_evaluating:
-            self._is_evaluating, self._waited_s = False, self._host_waited_s()
+        if was_evaluation:
+            self._waited_s = self._host_waited_s()
 
     def end_backward(self) -> None:
         self._clock.mark(Spent.INSIDE)
@@ -170,7 +176,7 @@ class Meter:
 
     def read(self, plan: Plan | None) -> Stats:
         """Of the steps since the last reading. Times leave out those that the device has yet to finish."""
-        if not self._has_updated and self._step and self._step.calls >= self._options.accumulation:
+        if self._is_whole_without_update:
             self._end_step(Spent.OUTSIDE)
         self._clock.catch_up()
         steps, own, comm = self._steps, self._own, self._comm
@@ -180,6 +186,10 @@ class Meter:
             share = sum(rank.real_tokens / rank.steps for rank in ranks) / (here.tokens / here.steps)
         self._steps, self._own, self._are_ranks_read = 0, Tally(), True
         return summarize(steps, own, ranks, share, plan, comm.device)
+
+    @property
+    def _is_whole_without_update(self) -> bool:
+        return not self._has_updated and self._step is not None and self._step.calls >= self._options.accumulation
 
     def _find_tokens(self, call: Invocation[Any]) -> list[int]:
         """The largest input of integers that has rows and positions, and its mask; as far as they exist."""
@@ -206,8 +216,9 @@ class Meter:
         self._count_waits()
         step, self._step = self._step, _TimedStep()
         assert step is not None
-        if self._steps_to_profile and not (self.profiler or self._clock.is_paused):
-            self._step.profiler, self._steps_to_profile = Profiler(self._comm), self._steps_to_profile - 1
+        if self._hidden and self._hidden.steps_to_profile and not (self.profiler or self._clock.is_paused):
+            self._step.profiler = Profiler(self._comm)
+            self._hidden.steps_to_profile -= 1
         self._steps += not step.has_compiled
         self._clock.mark(spent, functools.partial(self._tally, step))
 
@@ -229,21 +240,9 @@ class Meter:
             waiting_s = meeting_s if self._comm.device.type == "cuda" else step.waiting_s
             real = sum(int(count) / sharers for count, sharers in step.real_tokens)
             tally = Tally(1, time_s, waiting_s, outside_s, *_predicted(step.runs), step.tokens, real)
-            if self._hides_waits and self._is_calibrated:
-                tally = tally._replace(waiting_s=waiting_s + self._hidden_waiting_s(step, tally))
+            if self._hidden:
+                tally = tally._replace(waiting_s=waiting_s + self._hidden.of(tally, step.profiler))
         self._own, self._untold = self._own.plus(tally), self._untold.plus(tally)
-
-    def _hidden_waiting_s(self, step: _TimedStep, tally: Tally) -> float:
-        """While steps are slow: the least of the latest profile's."""
-        is_slow = 0 < SLOW * tally.predicted_s < tally.time_s
-        self._slow_steps = (self._slow_steps + 1) * is_slow
-        if not is_slow:
-            self._hidden_waits_s.clear()
-        elif step.profiler:
-            self._hidden_waits_s.append(step.profiler.waiting_s())
-        elif self._slow_steps >= self._patience:
-            self._slow_steps, self._patience, self._steps_to_profile = 0, 8 * self._patience, _PROFILED_STEPS
-        return min(self._hidden_waits_s) if len(self._hidden_waits_s) == _PROFILED_STEPS else 0.0
 
 
 def _predicted(runs: Sequence[tuple[Plan, float, float]]) -> tuple[float, float, float]:

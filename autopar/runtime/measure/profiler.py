@@ -21,7 +21,7 @@ from autopar.plan.report import measured
 from autopar.runtime.measure.clock import stamp
 
 _FIRST_STEPS, _PERIOD_STEPS = 3, 200
-"""On a GPU only these are timed, since each mark is an event, and a call with marks replays no CUDA graph."""
+"""A GPU times only these, as a call with marks replays no CUDA graph. A CPU times all of its first period too."""
 _TRANSFERS = ("gather", "reduce")
 _marked: weakref.WeakKeyDictionary[fx.GraphModule, tuple[fx.GraphModule, list[Site]]] = weakref.WeakKeyDictionary()
 
@@ -49,7 +49,7 @@ class Profiler:
 
     def begin_call(self) -> None:
         step, self._calls = self._calls // self._calls_per_step, self._calls + 1
-        self.is_on = not self._is_gpu or step < _FIRST_STEPS or step % _PERIOD_STEPS == 0
+        self.is_on = step < (_FIRST_STEPS if self._is_gpu else _PERIOD_STEPS) or step % _PERIOD_STEPS == 0
 
     def for_call(self, name: str, plan: Plan) -> Callable[[Actions], Iterator[Any]]:
         """What the executor passes each of this call's lists of actions through."""

@@ -6,15 +6,37 @@ A prediction can be wrong, so being slower than it proves nothing. A cause must 
 from __future__ import annotations
 
 import statistics
+from collections import deque
 from collections.abc import Sequence
 
 from autopar.plan.report.format import duration
+from autopar.runtime.measure.profiler import Profiler
 from autopar.runtime.measure.stats import Tally, slowest_of
 
-SLOW = 1.3
-_STRETCH_STEPS, _STRETCH_S = 8, 0.25
+_SLOW = 1.3
+_STRETCH_STEPS, _STRETCH_S, _PROFILED_STEPS = 8, 0.25, 3
 _NEGLIGIBLE_S = 2e-3
 """So much of a step is lost to any loop's own Python, and to the system's scheduler."""
+
+
+class HiddenWaits:
+    """Only a profile shows the waits inside a process group's collectives. A job that stays slow gets short ones."""
+
+    def __init__(self) -> None:
+        self.steps_to_profile, self._slow_steps, self._patience = 0, 0, _STRETCH_STEPS
+        self._waits_s: deque[float] = deque(maxlen=_PROFILED_STEPS)
+
+    def of(self, step: Tally, profiler: Profiler | None) -> float:
+        """While steps are slow: the least of the latest profile's."""
+        is_slow = 0 < _SLOW * step.predicted_s < step.time_s
+        self._slow_steps = (self._slow_steps + 1) * is_slow
+        if not is_slow:
+            self._waits_s.clear()
+        elif profiler:
+            self._waits_s.append(profiler.waiting_s())
+        elif self._slow_steps >= self._patience:
+            self.steps_to_profile, self._slow_steps, self._patience = _PROFILED_STEPS, 0, 8 * self._patience
+        return min(self._waits_s) if len(self._waits_s) == _PROFILED_STEPS else 0.0
 
 
 class Diagnosis:
@@ -38,7 +60,7 @@ class Diagnosis:
 def _judge(ranks: Sequence[Tally], is_calibrated: bool) -> tuple[str | None, str | None]:
     first = ranks[0]
     compiles = first.compiling_steps and 2 * first.compiling_steps >= first.steps
-    if compiles and first.compiling_s > (SLOW - 1) * first.time_s:
+    if compiles and first.compiling_s > (_SLOW - 1) * first.time_s:
         return "compiling", (
             f"The job is slower than its plan. The likeliest cause is compiling again: {first.compiling_steps:.0f} of "
             f"the last {first.steps + first.compiling_steps:.0f} steps did, in {duration(first.compiling_s)}. "
@@ -56,8 +78,8 @@ def _judge(ranks: Sequence[Tally], is_calibrated: bool) -> tuple[str | None, str
         "link": step_s - busy_s - expected_s if is_calibrated else 0,  # Even the busiest rank waits so long.
     }
     cause = max(lost_s, key=lost_s.__getitem__)
-    enough_s = min(step_s * (1 - 1 / SLOW), (step_s - predicted_s) / 2 if is_calibrated else step_s)
-    if not 0 < SLOW * predicted_s < step_s or lost_s[cause] < max(enough_s, _NEGLIGIBLE_S):
+    enough_s = min(step_s * (1 - 1 / _SLOW), (step_s - predicted_s) / 2 if is_calibrated else step_s)
+    if not 0 < _SLOW * predicted_s < step_s or lost_s[cause] < max(enough_s, _NEGLIGIBLE_S):
         return None, None
     reasons = {
         "data": f"data loading: {duration(lost_s['data'])} of a step pass outside the model and its update. Load ahead "
