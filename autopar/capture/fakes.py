@@ -37,6 +37,8 @@ class Form:
 class Fakes:
     def __init__(self, shape_env: Any, device: torch.device) -> None:
         self.mode = FakeTensorMode(shape_env=shape_env)
+        # With symbols, torch's cache ends with the trace, and an entry costs more to make than the call that it saves.
+        self.mode.cache_enabled &= shape_env is None
         self.device = device
         self.made: list[weakref.ref[Tensor]] = []
         self._forms: dict[Any, Form] = {}
