@@ -6,8 +6,9 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 JOBS ?= 2
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -n $(JOBS) --dist worksteal
 # torchao lies apart: wherever transformers finds it, every import is slower and prints warnings.
-TORCHAO_TESTS := PYTHONPATH=$(VENV)/apart $(BIN)/python -m pytest -n $(JOBS) -k torchao \
+TORCHAO_TESTS := PYTHONPATH=$(VENV)/apart $(PYTEST) -k torchao \
 	tests/state/test_quantized_optimizers.py tests/integrations/test_quantized.py
 
 .PHONY: demo test test-all lint
@@ -16,11 +17,11 @@ demo: $(VENV)/.installed
 	$(BIN)/autopar demo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest -n $(JOBS) $(ARGS)
+	$(PYTEST) $(ARGS)
 	$(if $(ARGS),,$(TORCHAO_TESTS))
 
 test-all: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest -n $(JOBS) -m "" $(ARGS)
+	$(PYTEST) -m "" $(ARGS)
 	$(if $(ARGS),,$(TORCHAO_TESTS))
 
 lint: $(VENV)/.installed-dev

@@ -5,7 +5,7 @@ import tempfile
 
 import pytest
 
-from tests.ranks import close_idle_ranks, forget_plans
+from tests.ranks import close_idle_ranks, forget_plans, spare_the_collector
 
 
 def pytest_configure(config):
@@ -15,8 +15,16 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory(prefix="autopar-cache-")
         config.add_cleanup(folder.cleanup)
         os.environ["AUTOPAR_CACHE"] = folder.name
+    if config.getoption("numprocesses", None):
+        # The workers have a core each. More threads of OpenMP or BLAS would only spin on their neighbours'.
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(autouse=True)
 def _no_earlier_plans():
     forget_plans()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _quick_collections():
+    spare_the_collector()

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import inspect
+import operator
 import os
 import shutil
 import sys
@@ -11,15 +12,22 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
+from autopar.frontends.check import train
+from autopar.job.comm import lanes
+from autopar.job.comm.communicator import Comm
 from autopar.job.launch import LocalRanks, run_ranks
 
 # On a GPU, or beside torchao, importing these starts CUDA, which forked ranks could then not use.
 _TRANSFORMERS = ("transformers.modeling_utils", "transformers.generation.utils")
 _TRAINERS = ("transformers.trainer", "peft", "lightning", "trl.trainer.sft_trainer", "diffusers.models.modeling_utils")
-PRELOAD = ("pytest", *(() if find_spec("torchao") else _TRANSFORMERS if torch.cuda.is_available() else _TRAINERS))
+_ON_CPU = (*_TRAINERS, "peft.tuners.lora.bnb")
+_LATE = ("torch.export._trace", "sympy.tensor.tensor", "sympy.physics.units", "pydantic.type_adapter")
+"""What libraries import at their first use."""
+PRELOAD = ("pytest", *_LATE, *(() if find_spec("torchao") else _TRANSFORMERS if torch.cuda.is_available() else _ON_CPU))
 _MAX_FILES = 200
-"""Torch's caches keep the sockets and polling threads of earlier groups."""
+"""Whatever keeps an earlier group keeps its sockets, and a thread that polls them."""
 _idle = {}
 
 
@@ -54,10 +62,25 @@ def forget_plans():
         shutil.rmtree(os.path.join(folder, "plans"), ignore_errors=True)
 
 
+def spare_the_collector():
+    """Every full collection, and trainers ask for many, would walk all that earlier tests have imported and cached."""
+    gc.enable()
+    gc.set_threshold(100_000)
+    gc.collect()
+    gc.freeze()
+
+
+def _forget_earlier_groups():
+    for clear in (lanes._host.cache_clear, Comm._cache.clear, train._mesh.cache_clear, _clear_sharding_prop_cache):
+        clear()
+
+
 def _run_and_restore(function, args):
     if dist.get_rank() == 0:
         forget_plans()
-    before = _settings()
+    _forget_earlier_groups()
+    spare_the_collector()
+    switches, namespaces = _switches(), [(owner, dict(vars(owner))) for owner in _modules_and_classes()]
     torch.manual_seed(0)
     torch.distributions.Distribution.set_default_validate_args(True)  # Any torch.compile turns it off for good.
     with mock.patch.dict(os.environ), contextlib.chdir("."):
@@ -66,28 +89,33 @@ def _run_and_restore(function, args):
         state.AcceleratorState._reset_state(reset_partial_state=True)
         state.GradientState._reset_state()
     gc.collect()  # Models of this job must not meet the next one's process group.
-    after = _settings()
-    is_unchanged = all(after.get(key) == value for key, value in before.items())
+    is_unchanged = _switches() == switches and all(_still_has(*pair) for pair in namespaces)
     return result, is_unchanged and len(os.listdir("/dev/fd")) < _MAX_FILES and not torch.cuda.is_initialized()
 
 
-def _settings():
-    """Torch's switches, and the functions and plain values that a test could replace in a module or a class."""
-    found = {
-        "switches": (torch.get_default_dtype(), torch.get_default_device(), torch.is_grad_enabled()),
+def _switches():
+    return {
+        "modes": (torch.get_default_dtype(), torch.get_default_device(), torch.is_grad_enabled()),
         "collectives": [id(inspect.unwrap(value)) for value in vars(dist).values() if type(value) is type(on_ranks)],
         "threads": torch.get_num_threads(),
         "deterministic": torch.are_deterministic_algorithms_enabled(),
     }
-    for name, module in [item for item in sys.modules.items() if item[0].startswith(("autopar", "tests"))]:
-        classes = [value for value in vars(module).values() if isinstance(value, type) and value.__module__ == name]
-        for owner in (module, *classes):
-            for key, value in vars(owner).items():
-                if owner is module and type(value) in (bool, int, float, str):
-                    found[owner, key] = value
-                elif callable(value):
-                    found[owner, key] = id(value)
-    return found
+
+
+def _modules_and_classes():
+    for name in [name for name in sys.modules if name.startswith(("autopar", "tests"))]:
+        yield (module := sys.modules[name])
+        yield from [value for value in vars(module).values() if isinstance(value, type) and value.__module__ == name]
+
+
+def _still_has(owner, before):
+    """Whether no test has replaced a function of this module or class, or a plain value of the module."""
+    now = vars(owner)
+    return all(map(operator.is_, map(now.get, before), before.values())) or all(
+        now.get(key) is value if callable(value) else now.get(key) == value
+        for key, value in before.items()
+        if callable(value) or (inspect.ismodule(owner) and type(value) in (bool, int, float, str))
+    )
 
 
 def restart_with_a_mortal_rank(folder):

@@ -10,6 +10,7 @@ from autopar import TraceError
 from autopar.ir import tree
 from tests.capture.replay import assert_matches, trace_of
 from tests.capture.small import Small, rows
+from tests.operator_samples import samples_of
 
 _UNCOMPARABLE = (
     *("empty", "rand", "dropout", "normal", "bernoulli", "multinomial", "uniform", "exponential", "geometric"),
@@ -52,7 +53,7 @@ def test_torchs_own_samples_match_or_are_refused():
         if any(word in op.name for word in _UNCOMPARABLE) or torch.float32 not in op.supported_dtypes("cpu"):
             continue
         has_grad = op.supports_autograd and torch.float32 in op.supported_backward_dtypes("cpu")
-        samples = [((s.input, *s.args), s.kwargs) for s in op.sample_inputs("cpu", torch.float32, has_grad)]
+        samples = [((s.input, *s.args), s.kwargs) for s in samples_of(op, torch.float32, has_grad)]
         samples = [sample for sample in samples if all(leaf.numel() for leaf in tree.flatten(sample)[0])]
         if not samples:
             continue

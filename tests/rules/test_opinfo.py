@@ -6,6 +6,7 @@ import warnings
 import pytest
 import torch
 
+from tests.operator_samples import samples_of
 from tests.rules.simulate import check, distinct, record, tensors_in
 
 MOST_ELEMENTS = 5000
@@ -19,7 +20,7 @@ def calls_of(info, count):
     torch.manual_seed(0)
     differentiable = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu") - {torch.int64}
     calls = []
-    for given in itertools.islice(info.sample_inputs("cpu", dtype, requires_grad=differentiable), count):
+    for given in itertools.islice(samples_of(info, dtype, differentiable), count):
         if all(x.layout == torch.strided for x in tensors_in((given.input, given.args))):
             try:
                 calls += record(info.op, given.input, *given.args, **given.kwargs)

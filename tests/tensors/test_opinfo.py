@@ -13,6 +13,7 @@ from autopar import ShardingSpec
 from autopar.job.comm.communicator import Comm
 from autopar.state.parameters import masters
 from autopar.state.tensors.whole.tensor import install
+from tests.operator_samples import samples_of
 from tests.ranks import on_ranks
 
 LEFT_OUT = ("empty", "new_empty", "tensor_split")
@@ -66,7 +67,7 @@ def sweep(start, stride, count):
     for info in (info for info in op_db[start::stride] if not info.name.startswith(LEFT_OUT)):
         dtype = next((d for d in (torch.float64, torch.float32, torch.int64) if info.supports_dtype(d, "cpu")), None)
         torch.manual_seed(0)
-        samples = info.sample_inputs("cpu", dtype, info.supports_autograd and dtype.is_floating_point) if dtype else ()
+        samples = samples_of(info, dtype, info.supports_autograd and dtype.is_floating_point) if dtype else ()
         samples = list(itertools.islice(samples, 12 * count))
         for turn, sample in enumerate(samples[:: max(len(samples) // count, 1)]):
             for function, is_in_place in ((info.op, False), (info.inplace_variant, True)):
