@@ -45,6 +45,8 @@ def own_rows(batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def over_ranks(values: Sequence[float], combine: Callable[[Sequence[float]], float]) -> list[float]:
+    if dist.get_backend() == "fake":
+        return list(values)
     everyone: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(everyone, list(values))
     return [combine(column) for column in zip(*everyone, strict=True)]

@@ -23,9 +23,10 @@ from autopar.frontends.cli.diffusion import DenoiserSource, read_denoiser
 from bench.gpu.experts import QWEN3_30B
 from bench.gpu.setup import CASES, GIB, TOY, Row, Setup
 
-PREDICTION = 0.15
+PREDICTION = 0.1
 """How far the plan's time may be off."""
-SIDES = ("ours", "peer")
+SIDES = ("ours", "peer", "eager")
+"""The last is autopar in bf16 without Inductor."""
 
 Side = Callable[[Any, str, bool], nn.Module]
 """Takes the model, the name of its output, and whether it is a toy."""
@@ -57,6 +58,30 @@ def _denoiser(name: str, rows: int, entries: dict[str, Any], toy: dict[str, Any]
     return build
 
 
+def _convnext(is_toy: bool) -> tuple[nn.Module, dict[str, Any]]:
+    rows, depths, widths = (2, [1] * 4, [8] * 4) if is_toy else (128, [3, 3, 27, 3], [128, 256, 512, 1024])
+    config = transformers.ConvNextConfig(depths=depths, hidden_sizes=widths, num_labels=1000)
+    batch = {"pixel_values": torch.randn(rows, 3, 224, 224), "labels": torch.randint(1000, (rows,))}
+    return transformers.ConvNextForImageClassification(config), batch
+
+
+def _whisper(is_toy: bool) -> tuple[nn.Module, dict[str, Any]]:
+    rows, layers, width = (1, 1, 16) if is_toy else (16, 24, 1024)
+    half = {"layers": layers, "attention_heads": 16, "ffn_dim": 4 * width}
+    sizes = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in half.items()}
+    config = transformers.WhisperConfig(d_model=width, **sizes, use_cache=False)
+    batch = {"input_features": torch.randn(rows, 80, 3000), "labels": torch.randint(1, 1000, (rows, 96))}
+    return transformers.WhisperForConditionalGeneration(config), batch
+
+
+def _t5(is_toy: bool) -> tuple[nn.Module, dict[str, Any]]:
+    rows, layers, width = (1, 1, 16) if is_toy else (16, 24, 1024)
+    sizes = {"d_model": width, "d_ff": width * 11 // 4, "num_layers": layers, "num_heads": 16}
+    config = transformers.T5Config(**sizes, feed_forward_proj="gated-gelu", decoder_start_token_id=0, use_cache=False)
+    batch = {name: torch.randint(1, 1000, (rows, length)) for name, length in (("input_ids", 512), ("labels", 128))}
+    return transformers.T5ForConditionalGeneration(config), batch
+
+
 class _ExpertLayers(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
@@ -78,8 +103,8 @@ def _experts(is_toy: bool) -> tuple[nn.Module, dict[str, Any]]:
     return _ExpertLayers(config), {"x": x}
 
 
-def _ours(precision: str, model: nn.Module, output: str, is_toy: bool) -> nn.Module:
-    backend = "eager" if is_toy else "inductor"
+def _ours(precision: str, model: nn.Module, output: str, is_toy: bool, backend: str = "inductor") -> nn.Module:
+    backend = "eager" if is_toy else backend
     return autopar.compile(model, autopar.init_mesh(), precision=precision, backend=backend, outputs=[output])
 
 
@@ -103,11 +128,14 @@ _TOY_FLUX = {"num_layers": 1, "num_single_layers": 1, "num_attention_heads": 1}
 _TOY_UNET = {"block_out_channels": (32,) * 4, "layers_per_block": 1}
 _FLUX = _denoiser("FluxTransformer2DModel", 2, {"num_layers": 3, "num_single_layers": 6}, _TOY_FLUX)
 _UNET = _denoiser("UNet2DConditionModel", 16, {"cross_attention_dim": 768}, _TOY_UNET)
-_BF16 = partial(_ours, "bf16")
+_BF16, _EAGER = partial(_ours, "bf16"), partial(_ours, "bf16", backend="eager")
 KINDS = {
     "hybrid": Kind(_hybrid, _BF16, _with_kernels, 1.2),
     "flux": Kind(_FLUX, _BF16, _compiled, 1.1),
     "unet": Kind(_UNET, _BF16, _compiled, 1.1),
+    "convnext": Kind(_convnext, _BF16, _compiled, 1.0),
+    "whisper": Kind(_whisper, _BF16, _compiled, 1.0),
+    "t5": Kind(_t5, _BF16, _compiled, 1.0),
     "experts": Kind(_experts, partial(_ours, "fp8"), _BF16, 1.2),
 }
 
@@ -118,7 +146,7 @@ def run(kind: Kind, setup: Setup, side: str) -> Row:
         model, batch = kind.build(setup.toy)
     model, batch = model.to(setup.device), {name: x.to(setup.device) for name, x in batch.items()}
     output = "loss" if "labels" in batch else "sample"
-    model = getattr(kind, side)(model, output, setup.toy)
+    model = getattr(kind, side, _EAGER)(model, output, setup.toy)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
     is_planned = isinstance(model, autopar.ParallelModule)
 
@@ -145,7 +173,7 @@ def run(kind: Kind, setup: Setup, side: str) -> Row:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kinds", nargs="+", choices=KINDS)
-    parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES)
+    parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES[:2])
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--profile", action="store_true", help="list the kernels")
     parser.add_argument("--toy", action="store_true", help="tiny and not compiled, to try the script")
@@ -166,7 +194,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             sys.stdout.flush()
             gc.collect()
             torch.cuda.empty_cache()
-        if len(times_s) == len(SIDES):
+        if {"ours", "peer"} <= times_s.keys():
             print(f"{name}: {times_s['peer'] / times_s['ours']:.2f} times the peer; the target is {KINDS[name].target}")
 
 

@@ -45,20 +45,23 @@ def host_profile(work: Callable[[], Any], lines: int = 45) -> list[str]:
     return [line for line in text.getvalue().splitlines() if line.strip()]
 
 
-def ours(setup: Setup, budget_gib: float | None = None, **options: Any) -> Turn:
-    """It plans in its turn, since it times the card first."""
-    mesh = setup.join()
+def compiled(setup: Setup, budget_gib: float | None = None, **options: Any) -> tuple[Any, Step]:
     options = {"precision": "bf16", "backend": "inductor", "cache": False, **options}
     options |= {"backend": "eager"} if setup.toy else {}
     options |= {"batch": "local", "outputs": ["loss"], "memory": budget_gib and int(budget_gib * GIB)}
     if setup.only_compiles:
         options["cluster"] = autopar.Cluster.preset("h200", (RANKS,))
+    model = setup.build()
+    model = autopar.compile(model, setup.join(), setup.batch(model.config), **options)
+    model.unfilled.clear()  # The trainer fills the shards in place of a checkpoint.
+    return model, setup.trainer(model)
+
+
+def ours(setup: Setup, **options: Any) -> Turn:
+    """It plans in its turn, since it times the card first."""
 
     def turn() -> tuple[Step, Callable[[], Row]]:
-        model = setup.build()
-        model = autopar.compile(model, mesh, setup.batch(model.config), **options)
-        model.unfilled.clear()  # The trainer fills the shards in place of a checkpoint.
-        step = setup.trainer(model)
+        model, step = compiled(setup, **options)
 
         def facts() -> Row:
             plan, _CLOCK.seconds, _CLOCK.calls = model.plan, 0.0, 0
