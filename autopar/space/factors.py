@@ -207,16 +207,22 @@ class Factors:
         for op in self._nodes.ops:
             for letter, meaning in op.operator.rule.meanings.items():
                 roles.update(dict.fromkeys(self._strands_of([self._letters[op][letter]]), Role[meaning.upper()]))
-        # What is joined into a sequence is one too, as a picture's tokens and a prompt's are.
-        for op in (op for op in reversed(self._nodes.ops) if op.node.target is aten.cat.default and not op.backward):
-            dim, ndim = argument(op.operator.call, "dim"), op.result.meta.ndim
-            if Role.SEQUENCE in map(roles.get, self._strands_of([self._dims[op.result][dim]])):
-                parts = self._strands_of(self._dims[x][dim] for x in op.operands if x.meta.ndim == ndim)
-                roles = dict.fromkeys(parts, Role.SEQUENCE) | roles
+        for strands in self._joined():
+            if Role.SEQUENCE in map(roles.get, strands):
+                roles = dict.fromkeys(strands, Role.SEQUENCE) | roles
         for role, inputs in ((Role.RAGGED, self._nodes.joint.ragged), (Role.ROWS, self._nodes.joint.rows)):
             given = (self._dims[self._nodes.values[node]][dim] for node, dim in inputs.items())
             roles.update(dict.fromkeys(self._strands_of(given), role))
         return roles
+
+    def _joined(self) -> Iterator[set[Any]]:
+        """Strands that are parts of one another, as a picture's tokens and a prompt's are of their sequence."""
+        joined = UnionFind()
+        for op in (op for op in self._nodes.ops if op.node.target is aten.cat.default and not op.backward):
+            cut = [x.op.operands[0] for x in op.operands if x.op and x.op.operator.rule.view == "part"]
+            values = [x for x in (op.result, *op.operands, *cut) if x.meta.ndim == op.result.meta.ndim]
+            joined.union(*self._strands_of(self._dims[x][argument(op.operator.call, "dim")] for x in values))
+        return joined.to_sets()
 
     def _find_useless(self) -> set[Any]:
         """Strands of weights that some operator cannot split, where a sibling can be: a head's width, beside heads."""

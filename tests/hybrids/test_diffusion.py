@@ -18,6 +18,8 @@ FLUX |= {"joint_attention_dim": 8, "pooled_projection_dim": 8}
 WAN = {"_class_name": "WanTransformer3DModel", **HEADS, "out_channels": 4, "text_dim": 8, "ffn_dim": 32, "freq_dim": 8}
 MOCHI = {"_class_name": "MochiTransformer3DModel", **HEADS, "num_layers": 2, "pooled_projection_dim": 8}
 MOCHI |= {"text_embed_dim": 16, "time_embed_dim": 8}
+COG = {"_class_name": "CogVideoXTransformer3DModel", **HEADS, "attention_head_dim": 16, "out_channels": 4}
+COG |= {"time_embed_dim": 8, "text_embed_dim": 8, "max_text_seq_length": 16}
 
 
 def _denoiser(entries, size):
@@ -56,7 +58,7 @@ def test_fluxs_rows_and_heads_are_split():
     on_ranks(_train, 2, FLUX, (8, 10), [manual(dp=2, zero=3), manual(tp=2)])
 
 
-@pytest.mark.parametrize("entries", [WAN, MOCHI], ids=["wan", "mochi"])
+@pytest.mark.parametrize("entries", [WAN, MOCHI, COG], ids=["wan", "mochi", "cog"])
 def test_a_videos_tokens_are_split(entries):
     on_ranks(_train, 2, entries, (2, 12, 16), [manual(cp=2)])
 
