@@ -14,7 +14,6 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
-from autopar.frontends.check import train
 from autopar.job.comm import lanes
 from autopar.job.comm.communicator import Comm
 from autopar.job.launch import LocalRanks, run_ranks
@@ -71,7 +70,7 @@ def spare_the_collector():
 
 
 def _forget_earlier_groups():
-    for clear in (lanes._host.cache_clear, Comm._cache.clear, train._mesh.cache_clear, _clear_sharding_prop_cache):
+    for clear in (lanes._host.cache_clear, Comm._cache.clear, _clear_sharding_prop_cache):
         clear()
 
 
