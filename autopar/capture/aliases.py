@@ -77,7 +77,7 @@ def apply(writer: Writer, step: ViewStep, base: fx.Node) -> fx.Node:
     """The node of a view. Views that change nothing, or undo the one before, make no node."""
     target = step.target
     if step.index is not None:
-        return writer.item(writer.call(target, (base, *step.args), {}, step.value), step.index)
+        return writer.item(writer.call(target, step.value, base, *step.args), step.index)
     shape = step.value.shape
     if target in RESHAPES:
         return writer.view(base, shape)
@@ -86,13 +86,13 @@ def apply(writer: Writer, step: ViewStep, base: fx.Node) -> fx.Node:
         if _is_reshape(step, base):
             return writer.view(flat, shape)
         return writer.shaped(aten.index.Tensor, flat, shape, [_positions(writer, shape, *step.args[:2])])
-    if target in (aten.expand.default, aten.slice.Tensor) and shape == base.meta["value"].shape:
-        return base
     if target is aten.expand.default:
-        return writer.shaped(target, base, shape, list(shape))
+        return writer.expand(base, shape)
+    if target is aten.slice.Tensor and shape == base.meta["value"].shape:
+        return base
     if target in _OWN_INVERSES and base.target is target and base.args[1:] == step.args:
         return base.all_input_nodes[0]
-    return writer.call(target, (base, *step.args), {}, step.value)
+    return writer.call(target, step.value, base, *step.args)
 
 
 def _scatter(writer: Writer, step: ViewStep, base: fx.Node, part: fx.Node) -> fx.Node:
@@ -110,9 +110,9 @@ def _scatter(writer: Writer, step: ViewStep, base: fx.Node, part: fx.Node) -> fx
     if target in _SCATTERS:
         return writer.shaped(_SCATTERS[target], base, shape, part, *step.args)
     if target in _REINTERPRETATIONS:
-        return writer.call(_REINTERPRETATIONS[target], (part,), {}, value)
+        return writer.call(_REINTERPRETATIONS[target], value, part)
     if target is aten.view.dtype:
-        return writer.call(target, (part, value.dtype), {}, value)
+        return writer.call(target, value, part, value.dtype)
     if target is aten.unbind.int:
         return writer.shaped(aten.select_scatter.default, base, shape, part, *(step.args or (0,)), step.index)
     if target in (aten.split.Tensor, aten.split_with_sizes.default):
@@ -147,10 +147,9 @@ def _is_reshape(step: ViewStep, root: fx.Node) -> bool:
 
 def _positions(writer: Writer, shape: Shape, strides: Shape, offset: Size) -> fx.Node:
     """Where in that memory each element of a view lies."""
-    long = {"dtype": torch.int64}
-    total = writer.call(aten.full.default, ([], offset), long, TensorMeta((), torch.int64))
+    total = writer.call(aten.full.default, TensorMeta((), torch.int64), [], offset, dtype=torch.int64)
     for dim, (size, stride) in enumerate(zip(shape, strides, strict=True)):
-        steps = writer.call(aten.arange.default, (size,), long, TensorMeta((size,), torch.int64))
+        steps = writer.call(aten.arange.default, TensorMeta((size,), torch.int64), size, dtype=torch.int64)
         steps = writer.shaped(aten.mul.Tensor, steps, (size,), stride)
         total = writer.shaped(aten.add.Tensor, writer.view(total, (*shape[:dim], 1)), shape[: dim + 1], steps)
     return total

@@ -27,8 +27,8 @@ from autopar.capture.precision import harmonize
 from autopar.capture.python.code import Monitor
 from autopar.capture.recorder import Recorder
 from autopar.capture.rewrites import REWRITES, cast
-from autopar.capture.symbols import Symbols, expression
-from autopar.ir.graph import Source, TensorMeta
+from autopar.capture.symbols import Symbols, expression, meta_of
+from autopar.ir.graph import Source
 from autopar.ir.layout.sizes import product
 from autopar.ops import rules
 
@@ -96,13 +96,10 @@ class RecordingMode(Recorder, TorchDispatchMode):
         if not isinstance(value, Tensor):
             return self.call(aten.full.default, list(real.shape), value, dtype=real.dtype, device=real.device)
         constants = self.writer.joint.constants
-        node = self.writer.placeholder(
-            Source("constant", str(len(constants))), TensorMeta(tuple(real.shape), real.dtype)
-        )
+        node = self.writer.placeholder(Source("constant", str(len(constants))), meta_of(real))
         constants[node] = value
-        return self.hold(
-            self.fakes.run(aten.empty.memory_format, real.shape, dtype=real.dtype, device=real.device), node
-        )
+        fake = self.fakes.run(aten.empty.memory_format, real.shape, dtype=real.dtype, device=real.device)
+        return self.hold(fake, node)
 
     def _pure(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if target is aten._local_scalar_dense.default:
@@ -114,12 +111,9 @@ class RecordingMode(Recorder, TorchDispatchMode):
             return self._evaluated(target, args, kwargs, _READS_VALUE)
         except DynamicOutputShapeException:
             return self._evaluated(target, args, kwargs, f"makes a tensor whose size depends on data, with {target}")
-        tensors = [
-            item for item in (result if isinstance(result, (tuple, list)) else [result]) if torch.is_tensor(item)
-        ]
-        if not tensors:
+        if not (tensors := _tensors(result)):
             return result
-        if not any(isinstance(argument, (Tensor, list)) and _has_tensor(argument) for argument in args):
+        if not any(map(_tensors, args)):
             kwargs |= {"dtype": tensors[0].dtype} if any(a.name == "dtype" for a in schema_of(target).arguments) else {}
         elif not _has_rule(target) and self._decomposed(target, args, kwargs, result):
             return result
@@ -186,7 +180,7 @@ class RecordingMode(Recorder, TorchDispatchMode):
         if isinstance(result, Tensor):
             step = ViewStep(target, rest, value)
             return self.share(result, Alias(apply(self.writer, step, base), parent, step))
-        node = self.writer.call(target, (base, *rest), {}, value)
+        node = self.writer.call(target, value, base, *rest)
         for index, item in enumerate(result):
             self.share(item, Alias(self.writer.item(node, index), parent, ViewStep(target, rest, value, index)))
         return result
@@ -215,8 +209,8 @@ def _has_rule(target: Any) -> bool:
     return target.namespace != "prims" and rules.has_rule(target)
 
 
-def _has_tensor(value: Any) -> bool:
-    return isinstance(value, Tensor) or any(isinstance(item, Tensor) for item in value)
+def _tensors(value: Any) -> list[Tensor]:
+    return [item for item in (value if isinstance(value, (tuple, list)) else [value]) if isinstance(item, Tensor)]
 
 
 def _memory_order(root: Alias) -> list[int]:

@@ -8,6 +8,8 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from autopar.ir.interpret import reachable
+
 
 def guess_tangents(outputs: Sequence[Tensor], names: Sequence[str]) -> set[int]:
     needy = [index for index, tensor in enumerate(outputs) if tensor.requires_grad]
@@ -20,9 +22,9 @@ def guess_tangents(outputs: Sequence[Tensor], names: Sequence[str]) -> set[int]:
 def feeders(outputs: Sequence[Tensor]) -> dict[int, tuple[int, ...]]:
     """For each output, the nearest other outputs that it was computed from."""
     edges = {edge_of(tensor): index for index, tensor in enumerate(outputs) if tensor.requires_grad}
-    found = {
-        i: sorted(edges[e] for e in _met(edge[0].next_functions, edges)) for edge, i in edges.items() if len(edges) > 1
-    }
+    if len(edges) < 2:
+        return {}
+    found = {index: sorted(edges[met] for met in _met(edge[0].next_functions, edges)) for edge, index in edges.items()}
     return {index: tuple(others) for index, others in found.items() if others}
 
 
@@ -38,24 +40,12 @@ def edge_of(tensor: Tensor) -> tuple[Any, int]:
 
 
 def _met(starts: Sequence[tuple[Any, int]], goals: Container[tuple[Any, int]]) -> Iterator[tuple[Any, int]]:
-    seen, waiting = set(), list(starts)
-    while waiting:
-        edge = waiting.pop()
-        if edge[0] is not None and edge not in seen:
-            seen.add(edge)
-            if edge in goals:
-                yield edge
-            else:
-                waiting += edge[0].next_functions
+    edges = reachable(starts, lambda edge: () if edge[0] is None or edge in goals else edge[0].next_functions)
+    return (edge for edge in edges if edge in goals)
 
 
 def end_at(outputs: Sequence[Tensor], leaves: Sequence[Tensor]) -> bool:
     """Whether the outputs' gradients flow to no other leaves than these."""
-    seen, waiting = {edge_of(leaf)[0] for leaf in leaves}, [edge_of(output)[0] for output in outputs]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            if not node.next_functions:
-                return False
-            seen.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
-    return True
+    ends, starts = {None, *(edge_of(leaf)[0] for leaf in leaves)}, [edge_of(output)[0] for output in outputs]
+    nodes = reachable(starts, lambda node: () if node in ends else (earlier for earlier, _ in node.next_functions))
+    return all(node in ends or node.next_functions for node in nodes)

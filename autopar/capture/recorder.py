@@ -109,7 +109,7 @@ class Recorder(ABC):
     def record(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
         """Append one call, whose fake result is known."""
         kept = {k: self._argument(v) for k, v in kwargs.items() if k not in _PLACEMENT or target is aten.clone.default}
-        node = self.writer.call(target, tuple([self._argument(a) for a in args]), kept, self.fakes.value_of(result))
+        node = self.writer.call(target, self.fakes.value_of(result), *map(self._argument, args), **kept)
         if is_random(target, args, kwargs):
             node.meta["random"] = self.draws.next()
         if isinstance(result, Tensor):

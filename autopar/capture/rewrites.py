@@ -7,8 +7,9 @@ A rewrite takes the recorder and the operator's own arguments. It returns the re
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -18,15 +19,18 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from autopar.capture.blame import Refusal
 from autopar.capture.checks import maker_of, operator_check
 from autopar.capture.recorder import Recorder
+from autopar.ops.rules.letters import ops
 from autopar.ops.rules.losses import MEAN, NONE
 
 aten = torch.ops.aten
 REWRITES: dict[Any, Callable[..., Any]] = {}
 
 
-def rewrite(*targets: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def rewrite(*targets: Any, with_target: bool = False) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """A rewrite ``with_target`` takes its operator first."""
+
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
-        REWRITES.update(dict.fromkeys(targets, function))
+        REWRITES.update({target: partial(function, target) if with_target else function for target in targets})
         return function
 
     return register
@@ -64,16 +68,13 @@ def _to_copy(recorder: Recorder, x: Tensor, **kwargs: Any) -> Tensor:
     return recorder.record(aten._to_copy.default, (x,), {"dtype": result.dtype}, result)
 
 
-@rewrite(aten.copy.default)
+@rewrite(aten.copy.default, aten.fill.Tensor)
 def _copy(recorder: Recorder, x: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     source = cast(recorder, source, x.dtype)
     if source.ndim > x.ndim:
         source = recorder.call(aten.view.default, source, source.shape[source.ndim - x.ndim :])
     source = recorder.call(aten.expand.default, source, x.shape)
     return recorder.hold(recorder.fakes.run(aten.empty_like.default, x), recorder.read(source))
-
-
-REWRITES[aten.fill.Tensor] = _copy
 
 
 @rewrite(aten.cat.default)
@@ -88,34 +89,35 @@ def _cat(recorder: Recorder, parts: list[Tensor], dim: int = 0) -> Tensor:
     return recorder.record(aten.cat.default, (kept, dim), {}, result)
 
 
-def _filled(target: Any, fill: int | slice, recorder: Recorder, *args: Any, **kwargs: Any) -> Tensor:
+_FILLS: dict[Any, Callable[[Sequence[Any]], Any]] = {
+    **dict.fromkeys(ops("empty.memory_format empty_strided empty_permuted empty_like"), lambda args: 0),
+    **dict.fromkeys(ops("new_empty new_empty_strided zeros zeros_like new_zeros zero"), lambda args: 0),
+    **dict.fromkeys(ops("ones ones_like new_ones"), lambda args: 1),
+    **dict.fromkeys(ops("full full_like fill.Scalar"), itemgetter(1)),
+    aten.scalar_tensor.default: itemgetter(0),
+    aten.new_full.default: itemgetter(2),
+}
+"""Each becomes ``full``, with this value."""
+
+
+@rewrite(*_FILLS, with_target=True)
+def _filled(target: Any, recorder: Recorder, *args: Any, **kwargs: Any) -> Tensor:
     kwargs.pop("pin_memory", None)
     result = recorder.fakes.run(target, *args, **kwargs)
-    value = args[fill][0] if isinstance(fill, slice) else fill
-    return recorder.record(aten.full.default, (list(result.shape), value), {"dtype": result.dtype}, result)
+    fill = _FILLS[target](args)
+    return recorder.record(aten.full.default, (list(result.shape), fill), {"dtype": result.dtype}, result)
 
 
-def _register_factories() -> None:
-    """Each becomes ``full``. A slice says which argument is the value."""
-    empty = [aten.empty.memory_format, aten.empty_strided.default, aten.empty_permuted.default]
-    empty += [aten.empty_like.default, aten.new_empty.default, aten.new_empty_strided.default]
-    zeros = [aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default, aten.zero.default]
-    fills: list[tuple[list[Any], int | slice]] = [
-        (empty + zeros, 0),
-        ([aten.ones.default, aten.ones_like.default, aten.new_ones.default], 1),
-        ([aten.scalar_tensor.default], slice(0, 1)),
-        ([aten.full.default, aten.full_like.default, aten.fill.Scalar], slice(1, 2)),
-        ([aten.new_full.default], slice(2, 3)),
-    ]
-    REWRITES.update({target: partial(_filled, target, fill) for targets, fill in fills for target in targets})
+_SYNONYMS = {
+    aten._efficientzerotensor.default: aten.zeros.default,
+    aten._is_all_true.default: aten.all.default,
+    aten._is_any_true.default: aten.any.default,
+}
 
 
-_register_factories()
-
-
-@rewrite(aten._efficientzerotensor.default)
-def _zero_tensor(recorder: Recorder, *args: Any, **kwargs: Any) -> Tensor:
-    return recorder.call(aten.zeros.default, *args, **kwargs)
+@rewrite(*_SYNONYMS, with_target=True)
+def _synonym(target: Any, recorder: Recorder, *args: Any, **kwargs: Any) -> Tensor:
+    return recorder.call(_SYNONYMS[target], *args, **kwargs)
 
 
 def _drawn_like(target: Any, recorder: Recorder, x: Tensor, *bounds: int, **kwargs: Any) -> Tensor:
@@ -219,24 +221,20 @@ def _without_masks(recorder: Recorder, indices: list[Tensor | None]) -> list[Ten
     return result
 
 
+@rewrite(*ops("_softmax _log_softmax"), with_target=True)
 def _softmax(target: Any, recorder: Recorder, x: Tensor, dim: int, half_to_float: bool) -> Any:
+    """Only CUDA fuses a cast into it."""
     return recorder.call(target, cast(recorder, x, torch.float32), dim, False) if half_to_float else NotImplemented
 
 
+@rewrite(*ops("_softmax_backward_data _log_softmax_backward_data"), with_target=True)
 def _softmax_backward(target: Any, recorder: Recorder, grad: Tensor, y: Tensor, dim: int, dtype: torch.dtype) -> Any:
     if dtype == y.dtype:
         return NotImplemented
     return cast(recorder, recorder.call(target, grad, y, dim, y.dtype), dtype)
 
 
-# Only CUDA fuses a cast into softmax.
-REWRITES.update({op: partial(_softmax, op) for op in (aten._softmax.default, aten._log_softmax.default)})
-REWRITES.update(
-    (op, partial(_softmax_backward, op))
-    for op in (aten._softmax_backward_data.default, aten._log_softmax_backward_data.default)
-)
-
-
+@rewrite(*ops("nll_loss_forward nll_loss2d_forward"), with_target=True)
 def _mean_likelihood(target: Any, recorder: Recorder, x: Tensor, labels: Tensor, *args: Any) -> Any:
     """The divisor comes from the labels alone, so that no rank or micro-batch waits for another's losses."""
     weight, reduction, ignored = args
@@ -249,11 +247,6 @@ def _mean_likelihood(target: Any, recorder: Recorder, x: Tensor, labels: Tensor,
     losses, _ = recorder.call(target, x, labels, weight, NONE, ignored)
     total, divisor = (recorder.call(aten.sum.default, each, dtype=wide) for each in (losses, shares))
     return cast(recorder, recorder.call(aten.div.Tensor, total, divisor), x.dtype), cast(recorder, divisor, x.dtype)
-
-
-REWRITES.update(
-    (op, partial(_mean_likelihood, op)) for op in (aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
-)
 
 
 @rewrite(aten.native_batch_norm.default)
@@ -278,16 +271,6 @@ def _grouped_product(recorder: Recorder, left: Tensor, right: Tensor, *args: Any
     return recorder.record(aten._grouped_mm.default, (left, right, *args), {}, result)
 
 
-@rewrite(aten._is_all_true.default)
-def _all(recorder: Recorder, x: Tensor) -> Tensor:
-    return recorder.call(aten.all.default, x)
-
-
-@rewrite(aten._is_any_true.default)
-def _any(recorder: Recorder, x: Tensor) -> Tensor:
-    return recorder.call(aten.any.default, x)
-
-
 @rewrite(aten._assert_async.default, aten._assert_async.msg)
 def _assert(recorder: Recorder, x: Tensor, text: str = "") -> None:
     recorder.require(cast(recorder, x, torch.bool), operator_check(RuntimeError, "The assertion", text))
@@ -305,12 +288,10 @@ def _check_factorisation(recorder: Recorder, info: Tensor, name: str, **_: Any) 
     recorder.require(succeeded, operator_check(torch.linalg.LinAlgError, name, text))
 
 
-_FACTORISATIONS = [
-    getattr(aten, f"{name}_ex").default
-    for name in ("_linalg_solve", "linalg_cholesky", "linalg_inv", "linalg_ldl_factor", "linalg_lu_factor")
-]
+_FACTORISATIONS = ops("_linalg_solve_ex linalg_cholesky_ex linalg_inv_ex linalg_ldl_factor_ex linalg_lu_factor_ex")
 
 
+@rewrite(*_FACTORISATIONS, with_target=True)
 def _factorise(target: Any, recorder: Recorder, *args: Any, check_errors: bool = False, **kwargs: Any) -> Any:
     """An error inside the graph would reach only the rank that has the matrix, and only if its result is used."""
     if not check_errors:
@@ -318,9 +299,6 @@ def _factorise(target: Any, recorder: Recorder, *args: Any, check_errors: bool =
     results = recorder.call(target, *args, **kwargs)
     _check_factorisation(recorder, results[-1], target.__name__.partition(".")[0])
     return results
-
-
-REWRITES.update((op, partial(_factorise, op)) for op in _FACTORISATIONS)
 
 
 @rewrite(aten.embedding.default)

@@ -71,9 +71,8 @@ class Sources:
         if id(tensor) not in self._nodes:
             if isinstance(tensor, FakeTensor) or tensor.layout != torch.strided or nn.parameter.is_lazy(tensor):
                 return tensor
-            node = self._nodes[id(tensor)] = self._add(
-                Source("buffer", access.name), tensor, tensor.shape, tensor.dtype
-            )
+            source = Source("buffer", access.name)
+            node = self._nodes[id(tensor)] = self._add(source, tensor, tensor.shape, tensor.dtype)
             self.fakes[node].requires_grad_(tensor.requires_grad)
             self.optional.add(node)
         node = self._nodes[id(tensor)]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import re
 from collections import Counter
 from typing import Any
@@ -11,14 +10,12 @@ import torch
 from torch import fx
 
 from autopar.base.compat.tracing import end_of, next_sequence_number, running_sequence_number
+from autopar.ir.builder import GraphBuilder
 from autopar.ir.cleanup import base_name
 from autopar.ir.graph import Joint, ModuleCall, Source, TensorMeta
-from autopar.ir.layout.sizes import Shape
-
-aten = torch.ops.aten
 
 
-class Writer:
+class Writer(GraphBuilder):
     def __init__(self) -> None:
         self.joint = Joint(fx.Graph(), {}, [], [])
         self.modules: tuple[ModuleCall, ...] = ()
@@ -43,13 +40,12 @@ class Writer:
         self.joint.sources[node] = source
         return node
 
-    def call(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], value: Any) -> fx.Node:
+    def call(self, target: Any, result: Any, /, *args: Any, **kwargs: Any) -> fx.Node:
         name = base_name(target)
         self._counts[name] += 1
         node = self.joint.graph.create_node("call_function", target, args, kwargs, f"{name}_{self._counts[name]}")
         self._first_call = self._first_call or node
-        node.meta["value"] = value
-        node.meta["modules"] = self.modules
+        node.meta.update(value=result, modules=self.modules)
         if self.backward:
             self._mark_backward(node)
         # Autograd numbers its node just before the operator runs.
@@ -70,21 +66,3 @@ class Writer:
             self._recomputing_for = number
         if self._recomputing_for == number:
             node.meta["recomputed"] = True
-
-    def item(self, node: fx.Node, index: int) -> fx.Node:
-        return self.call(operator.getitem, (node, index), {}, node.meta["value"][index])
-
-    def shaped(self, target: Any, node: fx.Node, shape: Shape, *args: Any) -> fx.Node:
-        """A call whose result has the dtype of its first operand."""
-        return self.call(target, (node, *args), {}, TensorMeta(shape, node.meta["value"].dtype))
-
-    def view(self, node: fx.Node, shape: Shape) -> fx.Node:
-        if node.target is aten.view.default:
-            node = node.all_input_nodes[0]
-        return node if node.meta["value"].shape == shape else self.shaped(aten.view.default, node, shape, list(shape))
-
-    def permute(self, node: fx.Node, order: list[int]) -> fx.Node:
-        if order == sorted(order):
-            return node
-        shape = node.meta["value"].shape
-        return self.shaped(aten.permute.default, node, tuple(shape[dim] for dim in order), order)

@@ -270,7 +270,7 @@ def substituted(value: Any, leaves: Sequence[torch.Tensor]) -> Iterator[Any]:
 
 def select(output: Any, names: Sequence[str]) -> Any:
     """A shallow copy of ``output`` in which the entries not named are ``None``."""
-    opened = kind_of(output) in ("tuple", "list", "dict", "mapping", "object")
+    opened = kind_of(output) in _OPENED
     held = entries(output) if opened else {}
     known = [str(key) for key in held]
     known += [field.name for field in fields(output) if field.name not in held] if is_dataclass(output) else []

@@ -58,7 +58,6 @@ def _fuse_gelu_backward(editor: Editor, parts: Bindings) -> bool:
 def fuse_swiglu(editor: Editor) -> None:
     """Backward takes the SiLU again, so a third of what the gate would save is not saved."""
     for silu in editor.calls(aten.silu.default):
-        gate: Any = silu.args[0]
         if silu in editor.results:
             continue
         out, *others = sorted(silu.users)
@@ -66,13 +65,10 @@ def fuse_swiglu(editor: Editor) -> None:
         if found is None or len(others) > 1 or is_backward(out):
             continue
         up = found["up"]
-        if (
-            up is silu
-            or value(up) != value(silu)
-            or (others and not _fuse_swiglu_backward(editor, silu, up, others[0]))
-        ):
+        if up is silu or value(up) != value(silu):
             continue
-        editor.replace(out, InsertionPoint(out).call(swiglu, value(out), gate, up))
+        if not others or _fuse_swiglu_backward(editor, silu, up, others[0]):
+            editor.replace(out, InsertionPoint(out).call(swiglu, value(out), silu.args[0], up))
 
 
 def _fuse_swiglu_backward(editor: Editor, silu: Any, up: fx.Node, d_up: fx.Node) -> bool:

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 from torch import fx
 
 from autopar.ir.graph import TensorMeta
+from autopar.ir.interpret import reachable
 from autopar.passes.editor import Editor, InsertionPoint, is_backward, value
 from autopar.passes.patterns import CAST, MUL, VIEW, aten, behind
 
@@ -79,16 +80,14 @@ def _scale_narrow(editor: Editor, up: Any) -> fx.Node:
 
 def _scale_gradients(editor: Editor, scaled: Any) -> None:
     """If only products with smaller results read it."""
-    products: list[Any] = []
-    pending = [scaled]
-    while pending and _is_scaling(scaled):
-        node = pending.pop()
-        pending += (user for user in node.users if user.target in (VIEW, _T))
-        products += (user for user in node.users if user.target not in (VIEW, _T))
-        if node in editor.results:
-            return
+    if not _is_scaling(scaled):
+        return
+    views = list(reachable([scaled], lambda node: (user for user in node.users if user.target in (VIEW, _T))))
+    products = [user for node in views for user in node.users if user.target not in (VIEW, _T)]
     is_once = len(set(products)) == len(products) and all(len(set(each.args)) == 2 for each in products)
-    if not products or not is_once or any(each.target is not _MM for each in products):
+    if not (products and is_once and editor.results.isdisjoint(views)) or any(
+        each.target is not _MM for each in products
+    ):
         return
     factor = scaled.args[1]
     for product in products:
@@ -118,14 +117,13 @@ def _joined(place: InsertionPoint, nodes: Sequence[Any], dim: int) -> fx.Node:
 
 
 def _product(place: InsertionPoint, left: Any, right: Any) -> fx.Node:
-    return place.call(_MM, TensorMeta((value(left).shape[0], value(right).shape[1]), value(left).dtype), left, right)
+    return place.shaped(_MM, left, (value(left).shape[0], value(right).shape[1]), right)
 
 
 def _replace_by_slices(editor: Editor, place: InsertionPoint, parts: Sequence[Any], whole: fx.Node, dim: int) -> None:
-    for part, stop in zip(parts, list(accumulate(value(part).shape[dim] for part in parts)), strict=True):
-        editor.replace(
-            part, place.call(aten.slice.Tensor, value(part), whole, dim, stop - value(part).shape[dim], stop)
-        )
+    borders = [0, *accumulate(value(part).shape[dim] for part in parts)]
+    for part, bounds in zip(parts, pairwise(borders), strict=True):
+        editor.replace(part, place.call(aten.slice.Tensor, value(part), whole, dim, *bounds))
 
 
 def _merge_downs(editor: Editor, downs: Sequence[Any]) -> None:
@@ -144,11 +142,11 @@ def _merge_downs(editor: Editor, downs: Sequence[Any]) -> None:
 
 def _merge_gradients(editor: Editor, products: Sequence[Any], ups: Sequence[Any]) -> list[fx.Node]:
     """Those of the down projections' weights, and of their common input. Returns the new up projection."""
-    late, pending = set(), list(products)
-    while pending:
-        users = [user for user in pending.pop().users if user < products[-1]]
-        late.update(users)
-        pending += users
+
+    def early_users(node: fx.Node) -> list[fx.Node]:
+        return [user for user in node.users if user < products[-1]]
+
+    late = set(reachable([user for product in products for user in early_users(product)], early_users))
     if any(node.target not in (CAST, _T, VIEW) for node in late):
         return []
     for node in sorted(late, reverse=True):

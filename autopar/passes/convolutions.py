@@ -14,7 +14,7 @@ from autopar.passes.editor import Editor, InsertionPoint, is_backward, items, va
 from autopar.passes.patterns import CLONE, VIEW, aten, match
 
 _POOL, _POOL_BACKWARD = aten.max_pool2d_with_indices.default, aten.max_pool2d_with_indices_backward.default
-_CONVOLUTION = aten.convolution.default
+_CONVOLUTION, _RELU_BACKWARD = aten.convolution.default, aten.threshold_backward.default
 _KEEP_LAYOUT = {_CONVOLUTION, _POOL, operator.getitem, norms.batch_normalize, norms.channel_moments}
 _KEEP_LAYOUT |= {aten.avg_pool2d.default, aten._adaptive_avg_pool2d.default, aten.native_dropout.default}
 _KEEP_LAYOUT |= {aten._to_copy.default, aten.mean.dim, aten.sum.dim_IntList, aten.cat.default}
@@ -31,7 +31,7 @@ def pool_before_relu(editor: Editor) -> None:
         scatters = [user for user in relu.users if user.target is _POOL_BACKWARD]
         gates = [editor.sole_user(scatter) for scatter in scatters]
         indices = items(pool).get(1)
-        are_gates = all(match((aten.threshold_backward.default, "_", "relu", 0), gate, relu=relu) for gate in gates)
+        are_gates = all(match((_RELU_BACKWARD, "_", "relu", 0), gate, relu=relu) for gate in gates)
         if not are_gates or {*relu.users} != {pool, *scatters, *gates} or indices in editor.results:
             continue
         if {*(indices.users if indices else ())} != {*scatters}:  # Among negative entries, the winner changes.
@@ -43,9 +43,7 @@ def pool_before_relu(editor: Editor) -> None:
         editor.replace(old, pooled)
         for scatter, gate in zip(scatters, gates, strict=True):
             assert gate is not None
-            gated = InsertionPoint(scatter).call(
-                aten.threshold_backward.default, value(pooled), scatter.args[0], pooled, 0
-            )
+            gated = InsertionPoint(scatter).call(_RELU_BACKWARD, value(pooled), scatter.args[0], pooled, 0)
             editor.set_args(scatter, (gated, x, *scatter.args[2:]))
             editor.replace(gate, scatter)
 
@@ -66,9 +64,8 @@ def _images_after(editor: Editor, start: fx.Node, seen: set[fx.Node]) -> set[fx.
                 continue
             if user.target not in _KEEP_LAYOUT and torch.Tag.pointwise not in getattr(user.target, "tags", ()):
                 return None
-            if _is_image(user) and value(user) != value(node) and user.target in (aten.mean.dim, aten.sum.dim_IntList):
-                continue
-            if _is_image(user):
+            is_reduced = user.target in (aten.mean.dim, aten.sum.dim_IntList) and value(user) != value(node)
+            if _is_image(user) and not is_reduced:
                 found.add(user)
                 waiting.append(user)
     return None if found & editor.results else found

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
+from autopar.ir.builder import GraphBuilder
 from autopar.ir.cleanup import rename_results, results
-from autopar.ir.graph import Joint, TensorMeta
-from autopar.ir.layout.sizes import Shape
+from autopar.ir.graph import Joint
 from autopar.ir.trace import Settings
-from autopar.passes.patterns import CAST, VIEW, aten
+from autopar.passes.patterns import CAST, aten
 
 _INHERITED = ("backward", "modules", "origin", "checkpointed")
 
@@ -43,38 +42,18 @@ def items(node: fx.Node) -> dict[Any, fx.Node]:
     return {user.args[1]: user for user in node.users}
 
 
-class InsertionPoint:
+class InsertionPoint(GraphBuilder):
     """Makes calls just before a node, with its phase and modules, or those of ``like``. ``marks`` replace some."""
 
     def __init__(self, anchor: fx.Node, like: fx.Node | None = None, **marks: Any) -> None:
         self._anchor, meta = anchor, (like or anchor).meta
         self._marks = {key: marks.get(key, meta[key]) for key in _INHERITED if key in meta}
 
-    def call(self, target: Any, result: Any, *args: Any, **kwargs: Any) -> fx.Node:
+    def call(self, target: Any, result: Any, /, *args: Any, **kwargs: Any) -> fx.Node:
         with self._anchor.graph.inserting_before(self._anchor):
             node = self._anchor.graph.create_node("call_function", target, args, kwargs, "made")
         node.meta.update(self._marks, value=result)
         return node
-
-    def item(self, node: fx.Node, index: int) -> fx.Node:
-        return self.call(operator.getitem, value(node)[index], node, index)
-
-    def view(self, node: Any, shape: Shape) -> fx.Node:
-        node = node.args[0] if node.target is VIEW else node
-        if value(node).shape == shape:
-            return node
-        return self.call(VIEW, TensorMeta(shape, value(node).dtype), node, list(shape))
-
-    def transpose(self, node: Any) -> fx.Node:
-        """Of a matrix."""
-        if node.target is aten.t.default:
-            return node.args[0]
-        return self.call(aten.t.default, TensorMeta(value(node).shape[::-1], value(node).dtype), node)
-
-    def cast(self, node: fx.Node, dtype: torch.dtype) -> fx.Node:
-        if value(node).dtype == dtype:
-            return node
-        return self.call(CAST, TensorMeta(value(node).shape, dtype), node, dtype=dtype)
 
 
 class Editor:

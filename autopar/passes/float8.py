@@ -179,9 +179,7 @@ class _Float8Rewriter:
         return dim ^ x.is_flipped if self._is_rowwise else None
 
     def _node(self, x: Matrix) -> fx.Node:
-        if not x.is_flipped:
-            return x.node
-        return self._place.call(aten.t.default, TensorMeta(x.shape, value(x.node).dtype), x.node)
+        return self._place.transpose(x.node) if x.is_flipped else x.node
 
     def _once(self, target: Any, meta: TensorMeta, *args: Any) -> fx.Node:
         if (target, *args) not in self._made:

@@ -26,6 +26,8 @@ _MOST_COPIED_IN_A_ROW = 24
 _STATISTICS = (row_logsumexp, pick, row_sum)
 _TRANSPOSITIONS = (aten.transpose.int, aten.permute.default)
 _MOVES = (VIEW, CLONE, CAST, aten.expand.default, aten.unsqueeze.default, aten.slice_backward.default, aten.neg.default)
+_D_X, _D_WEIGHT, _D_BIAS = _GRADIENTS = (3, 4, 5)
+"""Their places among the results of ``head_loss``."""
 _LayerGradients = dict[fx.Node, tuple[int, bool]]
 """Each reader of the product's gradient, as a result of ``head_loss`` and whether it is that one transposed."""
 
@@ -77,9 +79,9 @@ def _layer_gradients(editor: Editor, gradient: fx.Node, layer: Any) -> _LayerGra
     """Empty if anything else reads the product's gradient."""
     (x, x_transposed), (weight, transposed) = map(_untransposed, layer.args[-2:])
     kinds = {
-        ((gradient, False), (weight, not transposed)): (3, False),
-        ((gradient, True), (x, x_transposed)): (4, False),
-        ((x, not x_transposed), (gradient, False)): (4, True),
+        ((gradient, False), (weight, not transposed)): (_D_X, False),
+        ((gradient, True), (x, x_transposed)): (_D_WEIGHT, False),
+        ((x, not x_transposed), (gradient, False)): (_D_WEIGHT, True),
     }
     found, pending = {}, [gradient]
     while pending:
@@ -91,7 +93,7 @@ def _layer_gradients(editor: Editor, gradient: fx.Node, layer: Any) -> _LayerGra
             elif user.target is aten.mm.default and (kind := kinds.get(tuple(map(_untransposed, user.args)))):  # type: ignore[arg-type]
                 found[user] = kind
             elif node is gradient and match((SUM, "_", [0], True), user):
-                found[user] = (5, False)
+                found[user] = (_D_BIAS, False)
             else:
                 return {}
     return found
@@ -209,8 +211,10 @@ def _fuse(editor: Editor, chain: _Chain) -> None:
     is_early = value(layer).dtype != torch.float16 and all(hoist.is_possible(x) for x in scales if x)
 
     def with_gradients(place: InsertionPoint, scales: Any) -> fx.Node:
-        wanted = [head.wanted[0], *(index in dict(gradients.values()) for index in (3, 4, 5))]
-        return _call(place, Head._make([*head[:6], *(x and place.view(x, rows) for x in scales), *head[9:11], wanted]))
+        wanted = [head.wanted[0], *(index in dict(gradients.values()) for index in _GRADIENTS)]
+        softmax, at_target, smooth = (x and place.view(x, rows) for x in scales)
+        scaled = head._replace(softmax_scale=softmax, target_scale=at_target, smooth_scale=smooth)
+        return _call(place, scaled._replace(wanted=wanted))
 
     call = with_gradients(place, [x and hoist.copy(x) for x in scales]) if gradient and is_early else _call(place, head)
     for index, node in enumerate(map(readers.get, _STATISTICS)):

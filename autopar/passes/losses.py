@@ -13,9 +13,8 @@ from autopar.ops.kernels.tables import add_rows
 from autopar.passes.editor import Editor, InsertionPoint, before_widening, is_dim, value
 from autopar.passes.patterns import CAST, CLONE, VIEW, Named, aten, match
 
-_READERS = (row_logsumexp, row_sum, pick, cross_entropy_gradient)
-_PER_ROW = {row_logsumexp: (), row_sum: (), pick: (1,), cross_entropy_gradient: (1, 2, 3, 4, 5)}
-"""The arguments that have one number for each row."""
+_READERS = {row_logsumexp: (), row_sum: (), pick: (1,), cross_entropy_gradient: (1, 2, 3, 4, 5)}
+"""Of the logits, each with its arguments that have one number for each row."""
 
 _SLICED = (VIEW, (CLONE, Named("part", (aten.slice.Tensor, "whole", "dim", "start", "end"))), "_")
 _PADDED = (aten.slice_backward.default, (VIEW, "_", "_"), "_", "dim", "start", "end", 1)
@@ -48,13 +47,12 @@ def skip_copy_of_sliced_logits(editor: Editor) -> None:
         if found is None or logits in editor.results or any(user.target not in _READERS for user in logits.users):
             continue
         whole, part = value(found["whole"]), value(found["part"])
-        drops_one_end = (
-            found["start"] in (0, None) and found["end"] == -1 and not is_dim(found["dim"], -1, found["whole"])
-        )
-        if not drops_one_end or whole.shape[-1] != value(logits).shape[-1]:
+        drops_one_end = found["start"] in (0, None) and found["end"] == -1
+        if not drops_one_end or is_dim(found["dim"], -1, found["whole"]) or whole.shape[-1] != value(logits).shape[-1]:
             continue
         readers = sorted(logits.users)
-        padded = {node: _padding_of(editor, node, is_widened, found) for node in readers if node.target is _READERS[-1]}
+        gradients = (node for node in readers if node.target is cross_entropy_gradient)
+        padded = {node: _padding_of(editor, node, is_widened, found) for node in gradients}
         if None not in padded.values():
             _read_whole(editor, found["whole"], found["dim"] % whole.ndim, part.shape[:-1], readers, padded)
 
@@ -77,18 +75,16 @@ def _read_whole(editor: Editor, whole: fx.Node, dim: int, kept: Shape, readers: 
     def pad(place: InsertionPoint, node: Any) -> Any:
         if node is None or node in uncut:
             return uncut.get(node)
-        result = TensorMeta(rows, value(node).dtype)
-        return place.call(aten.slice_backward.default, result, place.view(node, kept), list(rows), dim, 0, -1, 1)
+        return place.shaped(aten.slice_backward.default, place.view(node, kept), rows, list(rows), dim, 0, -1, 1)
 
     for node in readers:
         place = InsertionPoint(node)
-        args = [whole, *(pad(place, x) if i in _PER_ROW[node.target] else x for i, x in enumerate(node.args) if i)]
+        args = [whole, *(pad(place, x) if i in _READERS[node.target] else x for i, x in enumerate(node.args) if i)]
         if node in padded:
             editor.replace(padded[node], place.call(node.target, value(whole), *args))
             continue
         result = place.call(node.target, TensorMeta(rows, value(node).dtype), *args)
-        part = TensorMeta(kept, value(node).dtype)
-        cut = place.view(place.call(aten.slice.Tensor, part, result, dim, 0, -1), value(node).shape)
+        cut = place.view(place.shaped(aten.slice.Tensor, result, kept, dim, 0, -1), value(node).shape)
         uncut[cut] = result
         editor.replace(node, cut)
 

@@ -100,10 +100,8 @@ def _fuse(editor: Editor, x: fx.Node, out: fx.Node, eps: float, backward: _Backw
     grad = result if grad is out else grad
     place = InsertionPoint(d_weight) if d_weight and d_weight < backward.terms.last else backward.terms.place
     fused = place.call(rms_norm_backward, (value(x), value(d_weight)), grad, x, rstd, weight, d_weight is not None)
-    d_x, fused_d_weight = (
-        place.cast(place.item(fused, 0), value(backward.terms.last).dtype),
-        d_weight and place.item(fused, 1),
-    )
+    d_x = place.cast(place.item(fused, 0), value(backward.terms.last).dtype)
+    fused_d_weight = d_weight and place.item(fused, 1)
     backward.terms.become(d_x)
     if d_weight and fused_d_weight:
         editor.replace(d_weight, fused_d_weight)

@@ -39,8 +39,7 @@ def pick_within_rows(editor: Editor) -> None:
             target = aten.scatter_add.default if any(written[1:]) else aten.scatter.src
             editor.replace(node, place.call(target, value(node), base, 1, ids, source))
         else:
-            found = place.call(aten.gather.default, TensorMeta(picked, value(node).dtype), base, 1, ids)
-            editor.replace(node, place.view(found, as_indexed))
+            editor.replace(node, place.view(place.shaped(aten.gather.default, base, picked, 1, ids), as_indexed))
 
 
 def is_arange(node: Any) -> bool:
@@ -58,7 +57,4 @@ def _from_the_front(place: InsertionPoint, ids: fx.Node, length: Size) -> fx.Nod
 
 
 def _broadcast(place: InsertionPoint, node: fx.Node, shape: Shape) -> fx.Node:
-    node = place.view(node, value(node).shape[max(value(node).ndim - len(shape), 0) :])
-    if value(node).shape == shape:
-        return node
-    return place.call(aten.expand.default, TensorMeta(shape, value(node).dtype), node, list(shape))
+    return place.expand(place.view(node, value(node).shape[max(value(node).ndim - len(shape), 0) :]), shape)

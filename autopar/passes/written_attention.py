@@ -239,7 +239,7 @@ def _is_transposition(node: Any) -> bool:
 
 def _transposed(place: InsertionPoint, node: fx.Node) -> fx.Node:
     *outer, rows, columns = value(node).shape
-    return place.call(_TRANSPOSE, TensorMeta((*outer, columns, rows), value(node).dtype), node, 2, 3)
+    return place.shaped(_TRANSPOSE, node, (*outer, columns, rows), 2, 3)
 
 
 def _put(editor: Editor, old: fx.Node, new: fx.Node) -> None:

@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Collection, Iterator, Mapping
-from typing import TYPE_CHECKING
 
 from autopar.base.units import format_bytes
+from autopar.plan import Plan
 from autopar.plan.report import format as fmt
 from autopar.plan.report import pipeline, summary
-
-if TYPE_CHECKING:
-    from autopar.plan import Plan
 
 _TIE = 1.005
 
 
-class Comparison(Mapping[str, "Plan | None"]):
+class Comparison(Mapping[str, Plan | None]):
     """Each strategy's plan, or ``None`` where it does not fit. Every plan knows the others as its ``rivals``."""
 
     def __init__(self, plans: Mapping[str, Plan | None], out_of_memory: Collection[str] = ()) -> None:
@@ -43,17 +40,18 @@ class Comparison(Mapping[str, "Plan | None"]):
             names = (name + " (out of memory)" * (name in self._out_of_memory) for name in self)
             return "\n".join(fmt.paragraph(f"None of these strategies fits: {', '.join(names)}."))
         base = fitting.get("auto") or min(fitting.values(), key=_time_s)
-        times = ("step time",) if base.measured_step_time is None else ("measured", "predicted")
-        header = ("strategy", "mesh", *times, "relative", "peak memory", "sent", "recompute")
-        header = header[:-1] if times[1:] else header  # It would not fit the width.
+        if base.measured_step_time is None:
+            about = "Predicted, per rank and step:"
+            header = ("strategy", "mesh", "step time", "relative", "peak memory", "sent", "recompute")
+        else:  # The last column would not fit the width.
+            about = "Per rank and step; sizes are predicted:"
+            header = ("strategy", "mesh", "measured", "predicted", "relative", "peak memory", "sent")
         rows: list[tuple[str, ...]] = [header]
         for name, plan in self._plans.items():
             why = "out of memory" if name in self._out_of_memory else "does not fit"
             rows.append((_row(name, plan, base) if plan else (name, "", why, *[""] * 4))[: len(header)])
-        title = (
-            f"{base.model} on {base.cluster.name}, {format_bytes(base.budget)} per rank; inputs {summary.inputs(base)}"
-        )
-        about = "Per rank and step; sizes are predicted:" if times[1:] else "Predicted, per rank and step:"
+        budget = format_bytes(base.budget)
+        title = f"{base.model} on {base.cluster.name}, {budget} per rank; inputs {summary.inputs(base)}"
         lines = [*fmt.paragraph(title, hanging=2), about, "", *fmt.table(rows, "<<>>>>>")]
         notes = [f"manual is {plan.strategy}." for name, plan in fitting.items() if name == "manual"]
         if "auto" in fitting:

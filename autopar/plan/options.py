@@ -20,7 +20,7 @@ from autopar.job.hardware.cluster import Cluster
 from autopar.plan import Plan
 
 _FROM_PLAN = (
-    *("batch", "batch_dims", "outputs", "precision", "reduce_dtype", "master_weights"),
+    *("batch", "outputs", "precision", "reduce_dtype", "master_weights"),
     *("optimizer_states", "accumulation", "backend", "statistics"),
 )
 """The options that default to a given plan's."""
@@ -174,11 +174,33 @@ def _flag(name: str, value: Any) -> bool:
     return value
 
 
-def _flag_or_auto(name: str, value: Any) -> bool | None:
-    if value is None or isinstance(value, bool):
-        return value
-    _one_of("auto", others=", True or False")(name, value)
-    return None
+def _flag_or_auto(*words: str) -> _Parser:
+    parse = _or_auto(_one_of("auto", *words, others=", True or False"))
+    return lambda name, value: value if value is None or isinstance(value, bool) else parse(name, value)
+
+
+def _mapping(wanted: str, holds: Callable[[Any], bool]) -> _Parser:
+    def parse(name: str, value: Any) -> dict[str, Any]:
+        if not isinstance(value, Mapping) or not all(isinstance(key, str) and holds(value[key]) for key in value):
+            raise OptionError(f"`{name}` maps {wanted}, not {value!r}.")
+        return {_name(key): entry for key, entry in value.items()}
+
+    return parse
+
+
+_pad = _mapping(
+    'an input\'s name to the number that fills it, such as {"tokens": 0, "labels": -100}',
+    lambda fill: isinstance(fill, numbers.Real),
+)
+_batch_dims = _mapping(
+    'an input\'s name to the dimension that holds its rows, or to None, such as {"x": 1, "mask": None}',
+    lambda dim: dim is None or type(dim) is int,
+)
+
+
+def _pins(name: str, value: Any) -> dict[str, ShardingSpec]:
+    parse = _mapping('patterns of parameter names to layouts, such as {"*.up_proj.weight": "S0,R"}', lambda _: True)
+    return {} if value is None else {key: ShardingSpec.parse(spec) for key, spec in parse(name, value).items()}
 
 
 def _strategy(name: str, value: Any) -> str | RandomStrategy | Degrees:
@@ -203,25 +225,8 @@ def _degrees(text: str, typed: str) -> Degrees:
     return manual(**given)
 
 
-def _recompute(name: str, value: Any) -> bool | str | None:
-    if value is None or isinstance(value, bool):
-        return value
-    return None if _one_of("auto", "selective", others=", True or False")(name, value) == "auto" else "selective"
-
-
 def _or_auto(parse: _Parser) -> _Parser:
     return lambda name, value: None if isinstance(value, str) and _word(value) == "auto" else parse(name, value)
-
-
-def _pad(name: str, value: Any) -> dict[str, float]:
-    if not isinstance(value, Mapping) or not all(
-        isinstance(key, str) and isinstance(fill, numbers.Real) for key, fill in value.items()
-    ):
-        raise OptionError(
-            f"`{name}` maps an input's name to the number that fills it, "
-            f'such as {{"tokens": 0, "labels": -100}}, not {value!r}.'
-        )
-    return {_name(key): fill for key, fill in value.items()}
 
 
 def _outputs(name: str, value: Any) -> tuple[str, ...]:
@@ -230,28 +235,6 @@ def _outputs(name: str, value: Any) -> tuple[str, ...]:
     if not is_list or not all(type(entry) in (str, int) for entry in names):
         raise OptionError(f'`{name}` lists the entries of the output to return, such as ["loss"], not {value!r}.')
     return tuple(sorted({_name(str(entry)) for entry in names}))
-
-
-def _batch_dims(name: str, value: Any) -> dict[str, int | None]:
-    if not isinstance(value, Mapping) or not all(
-        isinstance(key, str) and (dim is None or type(dim) is int) for key, dim in value.items()
-    ):
-        raise OptionError(
-            f"`{name}` maps an input's name to the dimension that holds its rows, or to None, "
-            f'such as {{"x": 1, "mask": None}}, not {value!r}.'
-        )
-    return {_name(key): dim for key, dim in value.items()}
-
-
-def _pins(name: str, value: Any) -> dict[str, ShardingSpec]:
-    if value is None:
-        return {}
-    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
-        raise OptionError(
-            f'`{name}` maps patterns of parameter names to layouts, such as {{"*.up_proj.weight": "S0,R"}}, '
-            f"not {value!r}."
-        )
-    return {_name(pattern): ShardingSpec.parse(spec) for pattern, spec in value.items()}
 
 
 def _plan(name: str, value: Any) -> Plan:
@@ -292,8 +275,8 @@ _PARSERS: dict[str, _Parser] = {
     "accumulation": _number(int, "a whole number from 1 up", lambda n: n >= 1),
     "strategy": _strategy,
     "shard_param_frac": _optional(_number(float, "a number from 0 to 1, or None", lambda n: 0 <= n <= 1)),
-    "recompute": _recompute,
-    "offload": _flag_or_auto,
+    "recompute": _flag_or_auto("selective"),
+    "offload": _flag_or_auto(),
     "bucket_mb": _optional(_number(float, "a positive number, or None", lambda n: 0 < n < math.inf)),
     "pins": _pins,
     "plan": _optional(_plan),
@@ -306,8 +289,8 @@ _PARSERS: dict[str, _Parser] = {
     "schedule": _or_auto(_one_of(*SCHEDULES, others=" or 'auto'")),
     "pad": _optional(_pad),
     "fallback": _one_of("whole", "local"),
-    "balance": _flag_or_auto,
-    "cuda_graphs": _flag_or_auto,
+    "balance": _flag_or_auto(),
+    "cuda_graphs": _flag_or_auto(),
     "tune": _number(int, "the number of plans to time, from 0 up", lambda n: 0 <= n < math.inf),
     "cache": _flag,
 }

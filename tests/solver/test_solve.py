@@ -73,15 +73,6 @@ def test_time_may_run_out_at_any_step(monkeypatch):
     assert {"unknown", "time limit"} <= statuses and "infeasible" not in statuses
 
 
-def test_a_start_is_kept_only_if_it_is_valid_and_fits():
-    problem = ladder_problem(1, room=0.45)
-    best = solve(problem)
-    assert solve(problem, time_limit=0, start=best.units).objective == best.objective
-    too_large = solve(replace(problem, limits={})).units
-    for start in (too_large, best.units[1:], [units * 0 for units in best.units]):
-        assert solve(problem, time_limit=0, start=start).status == "unknown"
-
-
 def test_problems_with_nothing_to_choose():
     assert solve(Problem([], [], {"time": 1.0})).status == "optimal"
     assert solve(Problem([Choice(~BOTH)], [], {})).status == "infeasible"

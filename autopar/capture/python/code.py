@@ -70,11 +70,11 @@ class Names(NamedTuple):
 
 
 _USES = {
-    **dict.fromkeys(("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM", "LOAD_CONST"), 0),
-    **dict.fromkeys(("STORE_ATTR", "DELETE_ATTR"), 1),
-    **dict.fromkeys(("LOAD_GLOBAL", "LOAD_NAME"), 2),
-    **dict.fromkeys(("STORE_GLOBAL", "DELETE_GLOBAL"), 3),
-    "IMPORT_NAME": 4,
+    **dict.fromkeys(("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM", "LOAD_CONST"), "read"),
+    **dict.fromkeys(("STORE_ATTR", "DELETE_ATTR"), "written"),
+    **dict.fromkeys(("LOAD_GLOBAL", "LOAD_NAME"), "read_globals"),
+    **dict.fromkeys(("STORE_GLOBAL", "DELETE_GLOBAL"), "written_globals"),
+    "IMPORT_NAME": "imported",
 }
 _ONE_VARIABLE = ("LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_FAST_BORROW", "LOAD_DEREF")
 
@@ -86,7 +86,7 @@ def all_of(class_name: str = "") -> str:
 
 @lru_cache(maxsize=8192)
 def names_in(code: CodeType) -> Names:
-    found: list[dict[str, None]] = [{code.co_name: None}, {}, {}, {}, {}]
+    found: dict[str, dict[str, None]] = {use: {} for use in _USES.values()} | {"read": {code.co_name: None}}
     steps = [step for step in dis.get_instructions(code) if step.opname not in ("EXTENDED_ARG", "PRECALL", "PUSH_NULL")]
     for index, step in enumerate(steps):
         name = step.argval
@@ -94,10 +94,10 @@ def names_in(code: CodeType) -> Names:
             found[_USES[step.opname]][name] = None
             if name in ("__dict__", "vars", "asdict", "astuple"):
                 is_own = steps[index - 1 if name == "__dict__" else index + 1].argval == "self"
-                found[0][all_of(code.co_qualname.rpartition(".")[0] if is_own else "")] = None
-    compares = _compares_variables(steps) or not {"is_", "is_not", "is_set_to"}.isdisjoint(found[0] | found[2])
-    read, written, read_globals, written_globals, imported = map(list, found)
-    return Names(read, written, read_globals, written_globals, imported, compares)
+                found["read"][all_of(code.co_qualname.rpartition(".")[0] if is_own else "")] = None
+    asks = not {"is_", "is_not", "is_set_to"}.isdisjoint(found["read"] | found["read_globals"])
+    uses = {use: list(names) for use, names in found.items()}
+    return Names(**uses, compares_variables=asks or _compares_variables(steps))
 
 
 def _compares_variables(steps: list[dis.Instruction]) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -15,14 +14,13 @@ from torch.nn.utils import parametrize
 
 from autopar.base.compat.modules import cached_parametrizations
 from autopar.base.compat.operators import forget_dispatch, is_traced, is_transformed, unregister, with_defaults
-from autopar.capture.substitutes import attention, norms, one_hot, recurrent, small, strides  # noqa: F401 (they register)
+from autopar.capture.substitutes import attention, norms, recurrent, small  # noqa: F401 (they register)
 from autopar.capture.substitutes.losses import cross_entropy
 from autopar.capture.substitutes.registry import INSTALLED, METHODS, OPERATORS
 from autopar.ops.kernels.experts.gates import is_probe
 
 # Autograd's keys come after autocast's, and catch callers in C++ and in Python alike.
 _KEYS = ("AutogradCPU", "AutogradCUDA", "AutogradMeta")
-_LOCK = threading.RLock()
 
 
 @contextmanager
@@ -31,7 +29,7 @@ def substituted(wide_losses: bool = False) -> Iterator[None]:
 
     With ``wide_losses``, a loss of half-precision values is returned in fp32.
     """
-    with _LOCK, ExitStack() as stack:
+    with ExitStack() as stack:
         if not INSTALLED:
             loss = partial(cross_entropy, is_wide=wide_losses)
             _install(stack, OPERATORS | {torch.ops.aten.cross_entropy_loss.default: loss})

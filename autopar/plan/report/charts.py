@@ -5,14 +5,12 @@ from __future__ import annotations
 import itertools
 import math
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from autopar.base.units import format_bytes
+from autopar.plan.record import PlanRecord, Span
 from autopar.plan.report import format as fmt
 from autopar.plan.report import link, pipeline, summary
-
-if TYPE_CHECKING:
-    from autopar.plan.record import PlanRecord, Span
 
 LEFT, RIGHT, TOP, BOTTOM = 118, 1180, 24, 194
 """The plot of memory. The timeline's lanes lie below it, on the same time axis."""
@@ -109,7 +107,7 @@ def step_chart(plan: PlanRecord) -> StepChart:
 
 
 def schedule_chart(plan: PlanRecord) -> ScheduleChart | None:
-    turns, end, skipped = pipeline.schedule(plan)
+    end, skipped = pipeline.extent(plan)
     if end <= 0:
         return None
     start, stop = skipped or (end, end)
@@ -119,7 +117,7 @@ def schedule_chart(plan: PlanRecord) -> ScheduleChart | None:
         return round(LEFT + (RIGHT - LEFT) * drawn / (end - stop + start), 2)
 
     lanes: list[list[tuple[Rectangle, int]]] = [[] for _ in range(plan.stages)]
-    for turn in turns:
+    for turn in plan.turns:
         label = f"micro-batch {turn.microbatch}, chunk {turn.chunk}: {turn.kind}, {fmt.duration(turn.end - turn.start)}"
         if (width := round(x(turn.end) - x(turn.start), 2)) > 0:
             lanes[turn.stage].append((Rectangle(x(turn.start), width, label, turn.kind), turn.microbatch))

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from autopar.base.errors import PlanError, did_you_mean
 from autopar.base.units import format_bytes
+from autopar.plan.record import Alternative, ParamPlan, PlanRecord
 from autopar.plan.report import format as fmt
 from autopar.plan.report import summary
 from autopar.plan.report.fold import fold, fold_names, matches
-
-if TYPE_CHECKING:
-    from autopar.plan.record import Alternative, ParamPlan, PlanRecord
 
 ALTERNATIVE_COLUMNS = ("in use", "stored", "ZeRO", "offload", "step time", "peak memory", "")
 

@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
+from autopar.plan.record import PlanRecord
 from autopar.plan.report import format as fmt
 from autopar.plan.report.pipeline import LETTERS, cell
-
-if TYPE_CHECKING:
-    from autopar.plan.record import PlanRecord
 
 LANES = {"to_device": "link to device", "to_host": "link to host", "cores": "host's cores"}
 _LETTERS = LETTERS | {"optimizer": "U"}

@@ -5,13 +5,11 @@ from __future__ import annotations
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from autopar.ir.site import Site
+from autopar.plan.record import Collective, PlanRecord
 from autopar.plan.report import format as fmt
-
-if TYPE_CHECKING:
-    from autopar.ir.site import Site
-    from autopar.plan.record import Collective, PlanRecord
 
 _SECTIONS = ("Blocks", "Collectives", "Transfers", "Waits")
 _LANES = {
@@ -68,22 +66,17 @@ class Predictions:
         if site.lane == "compute":
             block = plan.blocks[site.block]
             detail = "" if block.recompute == "none" else f"recomputes {block.recompute}"
-            alike = [
-                other.compute_time for other in plan.blocks if (other.name, other.stage) == (block.name, block.stage)
-            ]
+            alike = (each.compute_time for each in plan.blocks if (each.name, each.stage) == (block.name, block.stage))
             return Item("Blocks", self._prefix + block.name, detail), sum(alike) * plan.microbatches
         is_transfer = site.lane != "blocking"
         found = [each for subject in site.subjects for each in self._collectives[is_transfer, phase, subject]]
-        if is_transfer:
-            own = ("parameter gather", "to_device") if site.lane == "gather" else ("gradient reduction", "to_host")
-            found = [each for each in found if each.role == own[0] or each.kind == own[1]]
         repeats: float = plan.microbatches
-        if (
-            is_transfer
-            and (param := plan.params.get(site.subjects[0]))
-            and (param.defer, param.keep)[site.lane == "gather"]
-        ):
-            repeats = 1 / calls if site.lane == "reduce" and plan.stages == plan.microbatches == 1 else 1
+        if is_transfer:
+            is_gather, param = site.lane == "gather", plan.params.get(site.subjects[0])
+            role, link = ("parameter gather", "to_device") if is_gather else ("gradient reduction", "to_host")
+            found = [each for each in found if each.role == role or each.kind == link]
+            if param and (param.keep if is_gather else param.defer):
+                repeats = 1 / calls if not is_gather and plan.stages == plan.microbatches == 1 else 1
         kinds = ", ".join(dict.fromkeys(each.kind.replace("_", "-") for each in found))
         name = self._prefix + site.subjects[0] + f" and {len(site.subjects) - 1} more" * (len(site.subjects) > 1)
         item = Item("Transfers" if is_transfer else "Collectives", name, f"{phase}: {kinds}" if kinds else phase)
@@ -110,10 +103,8 @@ def trace(ranks: Sequence[Timings]) -> dict[str, Any]:
     threads, events = {lane: number for number, lane in enumerate(_LANES)}, list[dict[str, Any]]()
     for rank, timings in enumerate(ranks):
         events.append({"ph": "M", "name": "process_name", "pid": rank, "tid": 0, "args": {"name": f"rank {rank}"}})
-        for lane, title in _LANES.items():
-            events.append(
-                {"ph": "M", "name": "thread_name", "pid": rank, "tid": threads[lane], "args": {"name": title}}
-            )
+        for thread, title in enumerate(_LANES.values()):
+            events.append({"ph": "M", "name": "thread_name", "pid": rank, "tid": thread, "args": {"name": title}})
         for start_s, time_s, lane, phase, name in timings.events:
             times = {"ts": round(start_s * 1e6, 3), "dur": round(time_s * 1e6, 3)}
             events.append({"ph": "X", "name": name, "cat": phase, "pid": rank, "tid": threads[lane], **times})

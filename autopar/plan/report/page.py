@@ -7,17 +7,15 @@ import hashlib
 import math
 from dataclasses import dataclass, field
 from importlib import resources
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jinja2
 
 from autopar.base.units import format_bytes
 from autopar.ir.layout.spec import ShardingSpec
+from autopar.plan.record import PlanRecord
 from autopar.plan.report import charts, explain, pipeline, summary
 from autopar.plan.report import format as fmt
-
-if TYPE_CHECKING:
-    from autopar.plan.record import PlanRecord
 
 
 @dataclass
@@ -89,11 +87,8 @@ def _most_telling(groups: list[summary.ParamGroup]) -> int:
 
     def interest(index: int) -> tuple[bool, bool, int]:
         param = groups[index].param
-        return (
-            bool(param.spec.split_axes),
-            param.spec != param.storage,
-            len(groups[index].names) * math.prod(param.shape),
-        )
+        size = len(groups[index].names) * math.prod(param.shape)
+        return bool(param.spec.split_axes), param.spec != param.storage, size
 
     return max(range(len(groups)), key=interest, default=0)
 

@@ -76,13 +76,10 @@ class SizeReport:
         return all(row.get(key) is not None for row in self.rows)
 
     def _cells(self) -> list[list[str]]:
-        keys = [
-            key for key in _COLUMNS if self._has(key) and (key == self.varied or key not in ("devices", "batch", "seq"))
-        ]
-        return [
-            [_COLUMNS[key][0] for key in keys],
-            *([_COLUMNS[key][1](row[key]) for key in keys] for row in self.rows),
-        ]
+        fixed = {"devices", "batch", "seq"} - {self.varied}
+        columns = {key: column for key, column in _COLUMNS.items() if self._has(key) and key not in fixed}
+        rows = ([show(row[key]) for key, (_, show) in columns.items()] for row in self.rows)
+        return [[title for title, _ in columns.values()], *rows]
 
     def _plot(self, key: str, title: str) -> dict[str, Any]:
         """Sizes lie on a logarithmic axis, and figures on one that starts at zero."""

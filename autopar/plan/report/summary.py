@@ -5,17 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 
 from autopar.base.units import format_bytes
 from autopar.ir.layout.spec import MeshShape, ShardingSpec
+from autopar.plan.record import BlockPlan, Collective, ParamPlan, PlanRecord
 from autopar.plan.report import format as fmt
 from autopar.plan.report.fold import fold
-
-if TYPE_CHECKING:
-    from autopar.plan.record import BlockPlan, Collective, ParamPlan, PlanRecord
 
 PARAMETER_ROLES = ("parameter gather", "gradient reduction", "offload")
 ZERO_STAGES = (
@@ -30,13 +27,10 @@ _USUAL_SETTINGS = {
     "master_weights": True,
     "optimizer_states": 2,
     "accumulation": 1,
-    "recompute": "auto",
-    "offload": "auto",
     "backend": "eager",
     "statistics": "batch",
-    "fallback": "whole",
 }
-_SHOWN_ELSEWHERE = ("strategy", "memory", "host_memory", "time_limit", "stages", "microbatches", "schedule")
+_SHOWN_ELSEWHERE = ("memory", "host_memory")
 
 
 @dataclass(frozen=True)
@@ -62,11 +56,11 @@ class TrafficTotal:
 
 
 def param_groups(plan: PlanRecord, names: Iterable[str] | None = None) -> list[ParamGroup]:
-    groups = fold(plan.params if names is None else names, str, lambda name: treatment(plan.params[name]))
+    groups = fold(plan.params if names is None else names, str, lambda name: _treatment(plan.params[name]))
     return [ParamGroup(text, tuple(members), plan.params[members[0]]) for text, members in groups]
 
 
-def treatment(param: ParamPlan) -> tuple:
+def _treatment(param: ParamPlan) -> tuple:
     return param.shape, param.dtype, param.spec, param.storage, param.zero, notes(param)
 
 

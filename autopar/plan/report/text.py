@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING
 
 from autopar.base.units import format_bytes
+from autopar.plan.record import PlanRecord
 from autopar.plan.report import format as fmt
 from autopar.plan.report import link, pipeline, summary
 from autopar.plan.report.fold import split_block
-
-if TYPE_CHECKING:
-    from autopar.plan.record import PlanRecord
 
 _BAR = 20
 _MOST_ROWS = 8
@@ -56,14 +53,13 @@ def briefly(plan: PlanRecord) -> str:
     )
 
 
-def by_block(rows: Sequence[Sequence[str]]) -> list[Sequence[str]]:
+def _by_block(rows: Sequence[Sequence[str]]) -> list[Sequence[str]]:
     """Rows that start with a folded name, with each repeated block named once above its rows."""
     blocks: dict[str | int, list[Sequence[str]]] = {}
     for position, (name, *cells) in enumerate(rows):
         block, rest = split_block(name)
-        blocks.setdefault(block or position, [(block,)] if block else []).append(
-            (f"  .{rest}" if block else name, *cells)
-        )
+        group = blocks.setdefault(block or position, [(block,)] if block else [])
+        group.append((f"  .{rest}" if block else name, *cells))
     return [row for group in blocks.values() for row in group]
 
 
@@ -133,7 +129,7 @@ def _parameters(plan: PlanRecord) -> list[str]:
         )
         for group in summary.param_groups(plan)
     ]
-    return _section("Parameters", ("name", "shape", "in use", "stored", "ZeRO", ""), by_block(rows), "<><<><")
+    return _section("Parameters", ("name", "shape", "in use", "stored", "ZeRO", ""), _by_block(rows), "<><<><")
 
 
 def _collectives(plan: PlanRecord) -> list[str]:
