@@ -33,6 +33,7 @@ def host_empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device, r
     lease = memoryview(region)  # The tensor's storage keeps it, and nothing else does.
     tensor = torch.frombuffer(lease, dtype=dtype)
     if pins and is_new:
+        tensor.zero_()  # Torch faults the pages in on many threads, and the driver on one.
         torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), size_bytes, _PORTABLE))
     if recurs:
         weakref.finalize(lease, spare.append, region).atexit = False
