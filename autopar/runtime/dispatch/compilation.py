@@ -218,7 +218,7 @@ def _compile(part: ModelPart, request: Request, structure: Structure, shapes: Sh
     result = context.compiler.compile(_with_storage(part, request, keeps_shards))
     comm, chosen = context.comm_on(result.program.mesh), result.plan.params
     with torch.no_grad():
-        for name, parameter in sorted(part.module.named_parameters(), key=lambda item: not chosen[item[0]].offload):
+        for name, parameter in masters.in_moving_order(part.module, {n for n, p in chosen.items() if p.offload}):
             if not masters.has_fixed_storage(parameter):
                 masters.store_as(parameter, comm, chosen[name].storage.normalized(comm.shape), chosen[name].offload)
             masters.fix_storage(parameter, context.number)

@@ -53,9 +53,9 @@ def describe(model: nn.Module) -> agreement.View:
 
 def adopt(model: nn.Module, comm: Comm, options: Options) -> set[str]:
     """Shard the parameters that are not ours yet. Returns the names of those that have no values."""
-    plain = [(n, p) for n, p in model.named_parameters() if not isinstance(masters.current(p), DTensor)]
-    empty = comm.broadcast_object({name for name, parameter in plain if parameter.is_meta})
-    on_host = _starting_on_host([parameter for _, parameter in plain], comm, options)
+    plain = {n: p for n, p in model.named_parameters() if not isinstance(masters.current(p), DTensor)}
+    empty = comm.broadcast_object({name for name, parameter in plain.items() if parameter.is_meta})
+    on_host = _starting_on_host(plain, comm, options)
     del plain
     places: dict[int, list[tuple[nn.Module, str]]] = {}
     for module in model.modules():
@@ -157,14 +157,16 @@ def _conform(parameter: Any, comm: Comm, dtype: torch.dtype) -> None:
     masters.store_as(parameter, own, spec.with_partial(()), offload, dtype)
 
 
-def _starting_on_host(parameters: list[nn.Parameter], comm: Comm, options: Options) -> set[int]:
+def _starting_on_host(named: dict[str, nn.Parameter], comm: Comm, options: Options) -> set[int]:
     """The ids of those whose shards wait for their plan in host memory, because the device may have no room.
 
     The host may lack room too, so frozen weights fill half of the device first, or more if its budget is short.
     """
+    if options.plan and named.keys() <= options.plan.params.keys():
+        return {id(p) for name, p in named.items() if options.plan.params[name].offload}
     if comm.device.type != "cuda" or options.offload is not None:
-        return {id(p) for p in parameters if options.offload}
-    sizes = {p: p.numel() * master_dtype(p, options).itemsize / comm.size for p in parameters}
+        return {id(p) for p in named.values() if options.offload}
+    sizes = {p: p.numel() * master_dtype(p, options).itemsize / comm.size for p in named.values()}
     budget = options.memory or comm.broadcast_object(torch.cuda.get_device_properties(comm.device).total_memory)
     if (size_bytes := sum(sizes.values())) <= budget / 2:
         return set()

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -150,6 +151,20 @@ def store_as(parameter: Any, comm: Comm, spec: ShardingSpec, offload: bool, dtyp
         else:
             tensor.hold(new)
     parameter.grad, vars(parameter)[_OFFLOADED] = gradient, offload
+
+
+def in_moving_order(module: nn.Module, offloaded: Container[str]) -> list[tuple[str, Any]]:
+    """Moves to the host and from it keep pace, so neither memory holds much more than at the start or the end.
+
+    What stays on the device may grow there, and comes last.
+    """
+    named: dict[str, Any] = dict(module.named_parameters())
+    turns = {name: 0.0 if name in offloaded else 2.0 for name in named}
+    for is_to_host in (True, False):
+        sizes = {n: p.nbytes + 1 for n, p in named.items() if (n in offloaded) == is_to_host != is_offloaded(p)}
+        total_bytes = sum(sizes.values())
+        turns.update(zip(sizes, (so_far / total_bytes for so_far in accumulate(sizes.values())), strict=True))
+    return sorted(named.items(), key=lambda item: turns[item[0]])
 
 
 def claim(parameter: Any) -> None:
