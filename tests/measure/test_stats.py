@@ -1,6 +1,7 @@
 """``model.stats()`` and the warning of a slow job. Sleeping gives lower bounds, which no load can break."""
 
 import dataclasses
+import functools
 import os
 import time
 from contextlib import ExitStack
@@ -191,6 +192,26 @@ def test_each_cause_is_named_once(cause):
     said = [message for message in said if "likeliest" in message]
     assert len(said) == (cause != "nothing" and dist.get_rank() == 0), said
     assert all(f"likeliest cause is {cause}" in message for message in said), said
+
+
+@ranks(1)
+def test_a_step_takes_few_marks_and_each_models_time_is_inside():
+    with mock.patch.object(clock, "time", TIME), mock.patch.object(meter, "clock_of", functools.cache(clock.Clock)):
+        (model, optimizer), teacher, x = with_sgd(Worker([0.02])), compiled(Worker([0.05])), data(4, 8)
+        for calls in (1, 2):
+            for step in range(5):
+                for _ in range(calls):
+                    TIME.now += 0.03
+                    (model(x) + teacher(x).detach()).backward()
+                optimizer.step()
+                if step == 1:
+                    model.stats()
+            stats = model.stats()
+            assert (stats.steps, stats.step_time, stats.outside) == pytest.approx((3, 0.1 * calls, 0.3), rel=1e-3)
+        train(model, optimizer, 1, x)
+        with mock.patch.object(clock, "stamp", side_effect=clock.stamp) as marks:
+            train(model, optimizer, 3, x)
+    assert marks.call_count == 2 * 3
 
 
 def verdicts(*stretches, is_calibrated=True):

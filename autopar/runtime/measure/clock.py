@@ -36,11 +36,11 @@ class HostStamp:
         return (later._time_s - self._time_s) * 1e3
 
 
-def stamp(device: torch.device, stream: torch.cuda.Stream | None = None) -> Any:
-    """The moment at which the device has done all that it was given so far."""
+def stamp(device: torch.device, stream: torch.cuda.Stream | None = None, used: Any = None) -> Any:
+    """The moment at which the device has done all that it was given so far. A ``used`` one saves making an event."""
     if device.type != "cuda":
         return HostStamp()
-    event = torch.cuda.Event(enable_timing=True)
+    event = used or torch.cuda.Event(enable_timing=True)
     event.record(stream or torch.cuda.current_stream(device))
     return event
 
@@ -52,7 +52,9 @@ class Clock:
         self.totals_s = [0.0] * len(Spent)
         """Up to the latest mark that the device has passed."""
         self.open_calls = 0
-        self._device, self._last = device, stamp(device)
+        self.stays_inside = False
+        """The time until the next mark is a model's, whatever that mark says. A GPU's marks are dear."""
+        self._device, self._last, self._used = device, stamp(device), list[Any]()
         self._marks: deque[tuple[Any, Spent, Callable[[], None] | None]] = deque()
 
     @property
@@ -63,12 +65,15 @@ class Clock:
     def mark(self, spent: Spent, then: Callable[[], None] | None = None) -> None:
         """Say what the time since the last mark went to. ``then`` is called once ``totals_s`` has got here."""
         if not self.is_paused:
-            self._marks.append((stamp(self._device), spent, then))
+            moment = stamp(self._device, used=self._used.pop() if self._used else None)
+            self._marks.append((moment, Spent.INSIDE if self.stays_inside else spent, then))
+            self.stays_inside = False
 
     def catch_up(self) -> None:
         while self._marks and not self.is_paused and self._marks[0][0].query():
             moment, spent, then = self._marks.popleft()
             self.totals_s[spent] += self._last.elapsed_time(moment) / 1e3
+            self._used.append(self._last)
             self._last = moment
             if then:
                 then()

@@ -64,7 +64,8 @@ class Meter:
         self._token_inputs: weakref.WeakKeyDictionary[CallKind, list[int]] = weakref.WeakKeyDictionary()
         self._updates: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
         self._step: _TimedStep | None = None
-        self._has_updated, self._call = False, _Call.NONE
+        self._call, self._calls_in_update = _Call.NONE, 0
+        """The number of calls before the latest update."""
         self._started_s, self._waited_s = list(self._clock.totals_s), 0.0
         """The clock's totals and the host's waits at the start of the step."""
         self._steps, self._own, self._untold = 0, Tally(), Tally()
@@ -89,7 +90,7 @@ class Meter:
         if self.profiler:
             self.profiler.begin_call()
         self._call, spent = _Call.COUNTED, Spent.OUTSIDE
-        if self._has_updated and is_inference:
+        if self._calls_in_update and is_inference:
             self._call, spent = _Call.EVALUATION, Spent.EVALUATING
             self._count_waits()
         spent = Spent.INSIDE if clock.open_calls else spent
@@ -107,7 +108,7 @@ class Meter:
         step, ranks = self._step, self._comm.size
         if step is None or self._call is not _Call.COUNTED:
             return
-        if self._comm.device.type == "cuda":
+        if ranks > 1 and self._comm.device.type == "cuda":
             self._clock.mark(Spent.MEETING)
         step.calls += 1
         if found := self._find_tokens(call):
@@ -135,14 +136,23 @@ class Meter:
 
     def end_call(self) -> None:
         self._clock.open_calls -= 1
-        was_evaluation, self._call = self._call is _Call.EVALUATION, _Call.NONE
-        self._clock.mark(Spent.EVALUATING if was_evaluation else Spent.INSIDE)
-        self._clock.catch_up()
-        if was_evaluation:
+        if self._call is _Call.EVALUATION:
+            self._clock.mark(Spent.EVALUATING)
             self._waited_s = self._host_waited_s()
+        else:
+            self._end_work()
+        self._call = _Call.NONE
+        self._clock.catch_up()
 
     def end_backward(self) -> None:
-        self._clock.mark(Spent.INSIDE)
+        self._end_work()
+
+    def _end_work(self) -> None:
+        """After a step's last call, its update will make the mark."""
+        if self._step and 0 < self._step.calls == self._calls_in_update:
+            self._clock.stays_inside = True
+        else:
+            self._clock.mark(Spent.INSIDE)
 
     def end_update(self, optimizer: Optimizer) -> None:
         if (is_own := self._updates.get(optimizer)) is None:
@@ -152,10 +162,10 @@ class Meter:
             return
         if not self._step.calls:  # A second optimizer.
             return self._clock.mark(Spent.INSIDE)
-        if not self._has_updated and not self._step.is_first:
+        if not self._calls_in_update and not self._step.is_first:
             self._steps, self._step.has_compiled = 0, True
             self._clock.mark(Spent.INSIDE, self._forget)  # The calls so far were parts of this step.
-        self._has_updated = True
+        self._calls_in_update = self._step.calls
         self._end_step(Spent.INSIDE)
 
     def tell_ranks(self, runs_python: bool) -> str | None:
@@ -189,7 +199,8 @@ class Meter:
 
     @property
     def _is_whole_without_update(self) -> bool:
-        return not self._has_updated and self._step is not None and self._step.calls >= self._options.accumulation
+        calls = self._step.calls if self._step else 0
+        return not self._calls_in_update and calls >= self._options.accumulation
 
     def _find_tokens(self, call: Invocation[Any]) -> list[int]:
         """The largest input of integers that has rows and positions, and its mask; as far as they exist."""

@@ -20,7 +20,7 @@ from autopar.plan import Plan
 from autopar.plan.report import measured
 from autopar.runtime.measure.clock import stamp
 
-_FIRST_STEPS, _PERIOD_STEPS = 3, 200
+_FIRST_STEPS, _PERIOD_STEPS = 3, 1000
 """A GPU times only these, as a call with marks replays no CUDA graph. A CPU times all of its first period too."""
 _TRANSFERS = ("gather", "reduce")
 _marked: weakref.WeakKeyDictionary[fx.GraphModule, tuple[fx.GraphModule, list[Site]]] = weakref.WeakKeyDictionary()

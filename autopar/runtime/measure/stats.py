@@ -86,8 +86,11 @@ def summarize(
     steps: int, own: Tally, ranks: Sequence[Tally], real_share: float, plan: Plan | None, device: torch.device
 ) -> Stats:
     """``ranks`` is what all have told each other, if anything. ``real_share`` is that of all ranks' tokens."""
-    host_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    peak_bytes = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else host_bytes
+    peak_bytes = host_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
+    if device.type == "cuda":  # ``max_memory_allocated`` sorts all the allocator's figures first.
+        peak_bytes = torch.cuda.memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]["peak"]
     predicted_s = plan.step_time if plan else None
     if not own.steps:
         return Stats(steps, None, predicted_s, None, None, peak_bytes, host_bytes, None, None, None)
