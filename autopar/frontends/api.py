@@ -7,8 +7,7 @@ import functools
 import logging
 import math
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias
 
 import torch
@@ -40,7 +39,7 @@ from autopar.runtime.batch.sample import take_sample
 from autopar.runtime.batch.spec import BatchSpec, InputRoles, RankInputs
 from autopar.runtime.context import ModelContext
 from autopar.runtime.dispatch.redirect import earlier_context
-from autopar.runtime.interface import Request
+from autopar.runtime.interface import Example, Request
 from autopar.runtime.module import ParallelModule
 from autopar.state.optim import guards
 from autopar.state.parameters import adoption
@@ -115,8 +114,8 @@ def solve(model: nn.Module, where: Where, example_inputs: Inputs, **options: Any
     """
     with packed_blanks(model):
         if _is_real(where):
-            with _on_mesh(model, where, example_inputs, options) as (chooser, trace, request, parsed):
-                return chooser.choose(trace, request, parsed)
+            chooser, trace, request, parsed, example = _on_mesh(model, where, example_inputs, options)
+            return chooser.choose(trace, request, parsed, example)
         found = _offline(model, where, example_inputs, options, compares=False)[""]
     assert found is not None
     return found
@@ -139,8 +138,8 @@ def compare(
             raise OptionError(f"compare plans every strategy, so it takes no `{name}`. Use solve for a single plan.")
     with packed_blanks(model):
         if _is_real(where):
-            with _on_mesh(model, where, example_inputs, options, measure) as (chooser, trace, request, parsed):
-                return chooser.compare(trace, request, parsed, measure)
+            chooser, trace, request, parsed, example = _on_mesh(model, where, example_inputs, options, measure)
+            return chooser.compare(trace, request, parsed, example, measures=measure)
         return Comparison(_offline(model, where, example_inputs, options, compares=True))
 
 
@@ -157,10 +156,9 @@ def _take_over(model: nn.Module, comm: Comm, options: Options) -> ParallelModule
     return GuardedModule.like(model_class)(context, functools.partial(_take_over, comm=comm, options=options))
 
 
-@contextmanager
 def _on_mesh(
     model: nn.Module, where: Any, example_inputs: Inputs, options: Mapping[str, Any], measure: bool = False
-) -> Iterator[tuple[PlanChooser, Trace, Request, Options]]:
+) -> tuple[PlanChooser, Trace, Request, Options, Example]:
     model = unwrapped(model)
     adoption.check_model(model)
     refuse_inside_block("autopar.solve")
@@ -176,8 +174,7 @@ def _on_mesh(
     with torch.enable_grad():
         trace = compiler.trace(request)
     batch = None if request.is_whole else Batch(comm, spec, tuple(map(tuple, spec.shapes)))
-    with compiler.having(tree.flatten(as_arguments(example_inputs))[0], batch):
-        yield compiler.chooser, trace, request, parsed
+    return compiler.chooser, trace, request, parsed, Example(tree.flatten(as_arguments(example_inputs))[0], batch)
 
 
 def _offline(

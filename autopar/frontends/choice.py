@@ -6,11 +6,11 @@ import dataclasses
 import functools
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
-from torch import Tensor, nn
+from torch import nn
 
 from autopar import planner
 from autopar.base.compat import autograd
@@ -20,7 +20,7 @@ from autopar.capture import Trace
 from autopar.frontends.measuring import tuning
 from autopar.frontends.measuring.cache import PlanCache, Plans, choices_of
 from autopar.frontends.measuring.kernels import corrections_for
-from autopar.frontends.measuring.trials import Example, Trials, usable_memory
+from autopar.frontends.measuring.trials import Trials, usable_memory
 from autopar.ir.graph import Joint
 from autopar.job.comm import agreement
 from autopar.job.comm.communicator import Comm
@@ -30,8 +30,7 @@ from autopar.job.hardware.parts import Corrections
 from autopar.plan import Plan
 from autopar.plan.comparison import Comparison
 from autopar.plan.options import Options
-from autopar.runtime.batch.join import Batch
-from autopar.runtime.interface import Request
+from autopar.runtime.interface import Example, Request
 
 T = TypeVar("T")
 _SURPRISE = 1.15
@@ -68,7 +67,6 @@ class PlanChooser:
     def __init__(self, model: nn.Module, comm: Comm, options: Options) -> None:
         self._model, self._comm, self._options = model, comm, options
         self._cluster: Cluster | None = None
-        self._example: Example | None = None
         self._tuned: dict[str, Plan] = {}
         """By the module's name. Its later plans keep these layouts."""
         self._corrections: dict[str, Corrections] = {}
@@ -83,15 +81,7 @@ class PlanChooser:
         self._cluster = self._cluster or cluster_for(self._comm, self._options)
         return self._options.memory or self._cluster.memory
 
-    @contextmanager
-    def having(self, leaves: Sequence[Tensor], batch: Batch | None) -> Iterator[None]:
-        self._example = Example(leaves, batch)
-        try:
-            yield
-        finally:
-            self._example = None
-
-    def choose(self, trace: Trace, request: Request, options: Options) -> Plan:
+    def choose(self, trace: Trace, request: Request, options: Options, example: Example | None) -> Plan:
         comm, joint = self._comm, trace.joint
         if request.storage or request.like or request.is_minor or autograd.in_backward():
             options = dataclasses.replace(options, tune=0)  # Layouts are settled, or it is a small part of a step.
@@ -103,22 +93,22 @@ class PlanChooser:
                 rivals = functools.partial(self._rivals, joint, request, options) if is_open else dict
                 plans = self._on_first_rank(lambda: tuning.candidates(own, rivals, options.tune))
                 tuning.make_room(comm, self._model.parameters(), plans.values())
-                plan = tuning.fastest(comm, self._timed(trace, request, options, plans), plans)
+                plan = tuning.fastest(comm, self._timed(trace, request, options, example, plans), plans)
             self._on_first_rank(lambda: bool(cache.store({"": plan})))
         self._corrections[request.name] = plan.cluster.kernels.corrections
         if options.tune:
             self._tuned[request.name] = plan
         return plan
 
-    def compare(self, trace: Trace, request: Request, options: Options, measures: bool) -> Comparison:
+    def compare(self, trace: Trace, request: Request, options: Options, example: Example, measures: bool) -> Comparison:
         self.budget_bytes()
         if not (options.cluster or options.plan):
             with suppress(InfeasibleError):
-                self.choose(trace, request, dataclasses.replace(options, tune=0))  # It times the kernels.
+                self.choose(trace, request, dataclasses.replace(options, tune=0), None)  # It times the kernels.
         plans = self._on_first_rank(lambda: self._rivals(trace.joint, request, options))
         if not (measures or options.tune):
             return Comparison(plans)
-        timed = self._timed(trace, request, options, {name: plan for name, plan in plans.items() if plan})
+        timed = self._timed(trace, request, options, example, {name: plan for name, plan in plans.items() if plan})
         if options.tune and (own := plans["auto"]):
             tried = tuning.candidates(own, lambda: plans, options.tune)
             timed["auto"] = tuning.fastest(self._comm, timed, tried) if any(map(timed.get, tried)) else None
@@ -138,9 +128,11 @@ class PlanChooser:
         with Phase("Planning").running():
             return agreement.on_first_rank(self._comm, "planning", work, PlanError)
 
-    def _timed(self, trace: Trace, request: Request, options: Options, plans: dict[str, Plan]) -> Plans:
-        assert self._example is not None
-        return tuning.in_turns(Trials(self._comm, options, request, trace, self._example).timed, plans)
+    def _timed(
+        self, trace: Trace, request: Request, options: Options, example: Example | None, plans: dict[str, Plan]
+    ) -> Plans:
+        assert example is not None
+        return tuning.in_turns(Trials(self._comm, options, request, trace, example).timed, plans)
 
     def _cache(self, joint: Joint, request: Request, options: Options, **facts: Any) -> PlanCache:
         self.budget_bytes()

@@ -31,7 +31,7 @@ from autopar.frontends.integrations.huggingface.scans import proven_scans
 from autopar.ir import tree
 from autopar.ir.graph import Joint
 from autopar.ir.identity import graph_digest
-from autopar.ir.layout.sizes import Hints, evaluate
+from autopar.ir.layout.sizes import Hints
 from autopar.ir.layout.spec import coordinate_of
 from autopar.ir.packing import sight_of
 from autopar.ir.padding import PaddingProof
@@ -47,7 +47,7 @@ from autopar.runtime.batch import distributed
 from autopar.runtime.batch.packing import is_blind, spans_of
 from autopar.runtime.batch.sample import repeated
 from autopar.runtime.dispatch.tracing import tracing
-from autopar.runtime.interface import Compiled, GraphsDiffer, Request, RowsCoupled, Shapes, UsesRanks
+from autopar.runtime.interface import Compiled, Example, GraphsDiffer, Request, RowsCoupled, UsesRanks
 from autopar.space import padding, rows
 from autopar.space.order import order_reader
 from autopar.space.padding.packing import pack_tokens
@@ -128,26 +128,26 @@ class MeshCompiler:
     def __init__(self, model: nn.Module, comm: Comm, options: Options) -> None:
         self._model, self._comm, self._options = model, comm, options
         self.chooser = PlanChooser(model, comm, options)
-        self.having, self.budget_bytes = self.chooser.having, self.chooser.budget_bytes
+        self.budget_bytes = self.chooser.budget_bytes
         self._shared: dict[tuple[Any, ...], tuple[Joint, Plan, Program]] = {}
         """Equal children of a model that runs in parts are planned once."""
         self._planned: dict[int, tuple[Plan, Joint, Options]] = {}
         """What ``peak_bytes`` needs, for the plans with symbolic sizes."""
 
     @tracing()
-    def compile(self, request: Request) -> Compiled:
+    def compile(self, request: Request, example: Example | None) -> Compiled:
         options = self._options_for(request)
         self.budget_bytes()
         trace = self.trace(request)
         if request.keeps_rows_apart and self._comm.size > 1 and rows.couples_rows((trace.padded or trace).joint):
             raise RowsCoupled
         if not request.name or request.like:
-            return Compiled(trace, *self._plan_and_generate(trace, request, options)[1:])
+            return Compiled(trace, *self._plan_and_generate(trace, request, options, example)[1:])
         facts = (trace.joint.hints, request.storage, options.pins)
         sizes = (request.storage_mesh, request.load, request.reserved_bytes, request.host_bytes, *trace.joint.packings)
         key = (graph_digest(trace.joint), options.batch, sizes, *(frozenset(mapping.items()) for mapping in facts))
         if key not in self._shared:
-            self._shared[key] = self._plan_and_generate(trace, request, options)
+            self._shared[key] = self._plan_and_generate(trace, request, options, example)
         planner.adopt_widths(trace.joint, self._shared[key][1])
         return Compiled(trace, *self._shared[key][1:])
 
@@ -205,7 +205,9 @@ class MeshCompiler:
             self._comm.log.info("Rows stay on their ranks, since %s may depend on their order.", reader)
         return reader is not None
 
-    def _plan_and_generate(self, trace: Trace, request: Request, options: Options) -> tuple[Joint, Plan, Program]:
+    def _plan_and_generate(
+        self, trace: Trace, request: Request, options: Options, example: Example | None
+    ) -> tuple[Joint, Plan, Program]:
         comm, joint = self._comm, trace.joint
 
         def generate() -> Program:
@@ -213,9 +215,9 @@ class MeshCompiler:
             return planner.make_program(joint, plan, options, coordinate, comm.device)
 
         with torch.autocast(comm.device.type, enabled=False):
-            plan = self.chooser.choose(trace, request, options)
+            plan = self.chooser.choose(trace, request, options, example)
             while self.chooser.outgrows_memory(plan, options):
-                plan = self.chooser.choose(trace, request, options)
+                plan = self.chooser.choose(trace, request, options, example)
             planner.adopt_widths(joint, plan)
             with Phase("Generating code").running():
                 program = agreement.everywhere(comm, "generating code", generate, PlanError)
@@ -259,13 +261,6 @@ class MeshCompiler:
         except TraceError:
             return None
         return trace.padded or trace
-
-    def output_shapes(self, request: Request) -> Shapes | None:
-        with torch.no_grad():
-            trace = self.trace_alone(dataclasses.replace(request, dynamic=frozenset()))
-        if trace is None:
-            return None
-        return tuple(tuple(evaluate(size, {}) for size in node.meta["value"].shape) for node in trace.joint.outputs)
 
     def peak_bytes(self, compiled: Compiled, values: Hints) -> int:
         plan, joint, options = self._planned[id(compiled.plan)]

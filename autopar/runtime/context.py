@@ -217,7 +217,8 @@ class ModelPart:
 
     def __init__(self, context: ModelContext, module: nn.Module, name: str = "", root: ModelPart | None = None) -> None:
         self.context, self.module, self.name = context, module, name
-        self.title = f"{name or type(module).__name__} of model {context.number}"
+        self.label = name or type(module).__name__
+        self.title = f"{self.label} of model {context.number}"
         self.code = agreement.digest(self.title)
         self.has_own_call = type(module).__call__ is not nn.Module.__call__
         self.position = next(context.positions)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from collections.abc import Set as AbstractSet
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
+import torch
 from torch import Tensor, fx, nn
 
 from autopar.base.errors import TraceError
+from autopar.ir import tree
 from autopar.ir.layout.sizes import Hints
 from autopar.ir.layout.spec import MeshShape, ShardingSpec
 from autopar.ir.packing import Kept
@@ -117,6 +118,34 @@ class Request:
     like: Compiled | None = None
     """A compilation whose random numbers this one must repeat."""
 
+    @property
+    def shapes(self) -> Shapes:
+        return tuple(meta.shape for meta in tree.flatten((self.args, self.kwargs))[0])
+
+    def resized(self, shapes: Shapes) -> Request:
+        args, kwargs = on_meta((self.args, self.kwargs), shapes, has_grad=True)
+        return replace(self, args=args, kwargs=kwargs)
+
+
+def on_meta(arguments: Any, shapes: Shapes, has_grad: bool) -> Any:
+    """With meta tensors of these shapes. A tensor that is passed twice stays one, unless it gets two shapes."""
+    leaves, structure = tree.flatten(arguments)
+    keys = [(id(leaf), *shape) for leaf, shape in zip(leaves, shapes, strict=True)]
+    with torch.inference_mode(False):
+        metas = {
+            key: torch.empty(key[1:], dtype=x.dtype, device="meta", requires_grad=has_grad and x.requires_grad)
+            for key, x in zip(keys, leaves, strict=True)
+        }
+    return tree.unflatten(structure, [metas[key] for key in keys])
+
+
+class Example(NamedTuple):
+    """The tensors that this rank passes to a call, with which plans can be timed."""
+
+    leaves: Sequence[Tensor]
+    batch: Any
+    """Their ``Batch``, if the rows are local."""
+
 
 @dataclass(frozen=True)
 class Compiled:
@@ -133,11 +162,8 @@ class Compiler(Protocol):
 
     def trace(self, request: Request) -> Trace: ...
 
-    def compile(self, request: Request) -> Compiled:
+    def compile(self, request: Request, example: Example | None) -> Compiled:
         """A collective call. Its errors, ``RowsCoupled`` among them, are raised on every rank."""
-
-    def having(self, leaves: Sequence[Tensor], batch: Any) -> AbstractContextManager[None]:
-        """Requests inside this block are for a call with these inputs, and this ``Batch`` if its rows are local."""
 
     def peak_bytes(self, compiled: Compiled, values: Hints) -> int:
         """The plan's peak for other values of the symbols."""
@@ -158,9 +184,6 @@ class Compiler(Protocol):
 
     def trace_alone(self, request: Request) -> Trace | None:
         """A trace on this rank alone; ``None`` if that fails."""
-
-    def output_shapes(self, request: Request) -> Shapes | None:
-        """The shape of each flat output, by a trace on this rank alone; ``None`` if that fails."""
 
     def budget_bytes(self) -> int:
         """What the model may use of a device. A collective call."""

@@ -13,7 +13,7 @@ import math
 import re
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from enum import IntEnum
@@ -27,7 +27,6 @@ from torch.distributed.tensor import DTensor
 from autopar import planner
 from autopar.base.errors import PlanError
 from autopar.base.progress import Phase
-from autopar.ir import tree
 from autopar.ir.layout.sizes import Hints
 from autopar.ir.layout.spec import coordinate_of
 from autopar.ir.program import Program
@@ -40,13 +39,12 @@ from autopar.job.hardware.calibrate import memory_beside
 from autopar.job.mesh import reshaped
 from autopar.plan import Plan
 from autopar.plan.options import Options
-from autopar.runtime.batch.join import Batch
 from autopar.runtime.batch.packing import spans_of
 from autopar.runtime.context import ModelContext, ModelPart
 from autopar.runtime.execute import chain
 from autopar.runtime.execute.compiled import CompiledCall
 from autopar.runtime.execute.execution import CallState
-from autopar.runtime.interface import Compiled, Compiler, InputHints, Request
+from autopar.runtime.interface import Compiled, Compiler, Example, InputHints, Request
 from autopar.state.optim import guards
 from autopar.state.parameters import gradients, masters, unfilled
 from autopar.state.tensors.dtensors import local_of
@@ -58,13 +56,6 @@ _ROOMY_SHARE = 0.5
 """A plan that takes less of a GPU needs no dry run. There, an index that is made up wrongly would end the job."""
 _NO_MEMORY = re.compile(r"out of memory|can't allocate memory|bad_alloc|ALLOC_FAILED", re.IGNORECASE)
 _logger = logging.getLogger("autopar")
-
-
-class Example(NamedTuple):
-    """The tensors that this rank passes to a call."""
-
-    leaves: Sequence[Tensor]
-    batch: Batch | None
 
 
 class _DryRun(IntEnum):
@@ -199,10 +190,8 @@ class Trials:
         trained = [x for x in copies.values() if isinstance(x, DTensor) and x.requires_grad]
         optimizer = _optimizer(trained, self._options.optimizer_states) if trained else None
         context = ModelContext(nn.Module(), comm, self._options, cast(Compiler, _Simulation(self._options)))
-        part, structure = ModelPart(context, context.model), tree.flatten(())[1]
-        compiled = CompiledCall(
-            part, self._request, structure, Compiled(replace(self._trace, state=state), plan, program)
-        )
+        part = ModelPart(context, context.model)
+        compiled = CompiledCall(part, self._request, Compiled(replace(self._trace, state=state), plan, program))
         compiled.siblings.may_overrun = compiled.has_run_backward = True
         bound = compiled.bind(compiled.shapes)
         assert bound is not None

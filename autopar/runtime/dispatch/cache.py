@@ -39,8 +39,6 @@ class CacheEntry(CallKind):
     title: str
     compiled: list[CompiledCall] = field(default_factory=list)
     dynamic: set[tuple[int, int]] = field(default_factory=set)
-    ragged: dict[int, int] = field(default_factory=dict)
-    """As ``Request.ragged``, in the call that is being compiled."""
     is_static: bool = False
     """Tracing with symbolic sizes has failed."""
     untraceable: RunAsPython | None = None

@@ -1,102 +1,211 @@
-"""Asking the compiler for a module's program, and storing the parameters as its plan says."""
+"""``Compilations``: whether to compile a call, asking the compiler, and storing the parameters as its plan says."""
 
 from __future__ import annotations
 
 import dataclasses
-import logging
-import math
-from collections.abc import Iterable, Sequence
-from collections.abc import Set as AbstractSet
 from contextlib import suppress
-from itertools import zip_longest
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from autopar.base.errors import BackwardError, InfeasibleError, TraceError
+from autopar.base.compat import calls
+from autopar.base.errors import AutoparError, OptionError, PlanError, TraceError
 from autopar.ir import tree
 from autopar.ir.identity import forward_digest, graph_digest
 from autopar.ir.packing import sight_of
 from autopar.ir.trace import Trace
-from autopar.ir.tree import Structure
 from autopar.job.comm import agreement
+from autopar.runtime.batch import distributed
+from autopar.runtime.batch.join import Batch
+from autopar.runtime.batch.sample import take_sample
+from autopar.runtime.call import CallKey, Invocation
 from autopar.runtime.context import ModelPart
-from autopar.runtime.dispatch.cache import CacheEntry
+from autopar.runtime.dispatch.cache import CacheEntry, RunAsPython
+from autopar.runtime.dispatch.history import History
 from autopar.runtime.execute.compiled import Binding, CompiledCall
-from autopar.runtime.fallback import frames
-from autopar.runtime.interface import Load, Request, Sample, Shapes
+from autopar.runtime.execute.modes import Modes
+from autopar.runtime.interface import (
+    Example,
+    GraphsDiffer,
+    Request,
+    RowsCoupled,
+    Shapes,
+    UsesRanks,
+    on_meta,
+)
 from autopar.state.parameters import masters
 
-_MAX_COMPILATIONS = 64
-_LOAD_STEPS = 16
-"""A load is planned for in such parts of the budget, so that equal children can share a plan."""
-_ROOM_TO_GROW = 1.25
-_logger = logging.getLogger("autopar")
+_MAX_ENTRIES = _MAX_COMPILATIONS = 64
+_MAX_NESTED_COMPILATIONS = 6
 
 
-def for_entry(
-    part: ModelPart,
-    entry: CacheEntry,
-    dims: dict[int, int],
-    shapes: Shapes,
-    ties: tuple[int, ...],
-    *,
-    keeps_shards: bool,
-    latest: CompiledCall | None = None,
-    sample: Sample,
-) -> Binding:
-    """With ``keeps_shards`` the plan sees only a part of training, and must not replicate parameters.
+class Compilations:
+    """Keeps one module's compilations, and makes new ones."""
 
-    Backward is expected to start from the same outputs as that of ``latest`` did.
-    """
-    context, key = part.context, entry.key
-    own = {id(parameter) for parameter in part.module.parameters()}
-    others = [parameter for parameter in context.model.parameters() if id(parameter) not in own]
-    args, kwargs = arguments(key.structure, key.leaves, shapes, ties)
-    request = Request(
-        part.module,
-        part.name,
-        args,
-        kwargs,
-        is_whole=key.options.is_whole,
-        rows=dims,
-        ragged=entry.ragged,
-        dynamic=frozenset(() if entry.is_static else entry.dynamic),
-        reserved_bytes=context.state_bytes(others),
-        host_bytes=context.host_bytes(others),
-        shared_bytes=context.shared_bytes(),
-        tangents=latest.siblings.preferred.request.tangents if latest else None,
-        entry=getattr(part.module, key.options.method) if key.options.method else None,
-        outputs=key.options.outputs,
-        is_minor=bool(part.name) and (not part.is_most or (key.options.is_nested and key.options.is_whole)),
-        keeps_rows_apart=key.options.keeps_rows_apart,
-        sample=sample,
-    )
-    with torch.inference_mode(False), torch.set_grad_enabled(key.has_grad):
-        binding = _compile(part, request, key.structure, shapes, keeps_shards)
-    entry.compiled = [*entry.compiled[1 - _MAX_COMPILATIONS :], binding.compiled]
-    return binding
+    def __init__(self, part: ModelPart) -> None:
+        self._part, self._context, self._comm = part, part.context, part.context.comm
+        self._entries: dict[CallKey, CacheEntry] = {}
+        self.history = History(part)
 
+    def entry(self, key: CallKey) -> CacheEntry:
+        entry = self._entries.get(key)
+        if entry is None:
+            if len(self._entries) >= _MAX_ENTRIES:
+                del self._entries[min(self._entries, key=lambda other: self._entries[other].calls)]
+            names = tree.input_names(self._part.module.forward, key.structure)
+            entry = self._entries[key] = CacheEntry(key, names, tree.describe(key.structure), self._part.title)
+        return entry
 
-def renewed(entry: CacheEntry, stale: CompiledCall, shapes: Shapes) -> Binding | None:
-    """Its program under a new trace, if what has changed leaves the graph as it was. A collective call."""
-    context, old = stale.part.context, stale.trace
-    try:
+    def add(
+        self, call: Invocation[CacheEntry], batch: Batch | None, rows: dict[int, int], current: list[CompiledCall]
+    ) -> Binding | RunAsPython:
+        """For a call that none serves. Those in ``current`` would, at other sizes. A collective call."""
+        entry, shapes, ties = call.kind, batch.shapes if batch else call.shapes, tree.ties(call.leaves)
+        entry.dynamic |= batch.spec.varying if batch else set()
+        if objection := self._comm.broadcast_object(self._objection(entry, shapes, current)):
+            return objection
+        self._context.adopt()
+        self.history.note(entry, rows, shapes, ties)
+        alike = [each for each in entry.compiled[::-1] if each.request.rows == rows and each.trace.ties in (None, ties)]
+        stale = next((each.siblings.preferred for each in alike if each.siblings.preferred.bind(shapes)), None)
+        found: Binding | RunAsPython | None = self._renewed(entry, stale, shapes) if stale else None
+        if found is None:
+            for compiled in (compiled for compiled in alike if compiled.is_published):
+                pairs = enumerate(zip(compiled.shapes, shapes, strict=True))
+                entry.dynamic.update((i, dim) for i, (a, b) in pairs for dim in range(len(a)) if a[dim] != b[dim])
+            found = self._compile(call, batch, rows, current)
+        if isinstance(found, Binding):
+            self.history.schedule_audit()
+        return found
+
+    def _renewed(self, entry: CacheEntry, stale: CompiledCall, shapes: Shapes) -> Binding | None:
+        """Its program under a new trace, if what has changed leaves the graph as it was."""
+        try:
+            with torch.inference_mode(False), torch.set_grad_enabled(entry.key.has_grad):
+                trace = self._context.compiler.trace(stale.request)
+        except TraceError:
+            return None
+        is_same = _identity(trace) == _identity(stale.trace) and stale.has_same_masters()
+        if not agreement.on_all_ranks(self._comm, "comparing traces", is_same and trace.bind(shapes) is not None):
+            return None
+        compiled = CompiledCall(self._part, stale.request, dataclasses.replace(stale.result, trace=trace))
+        compiled.is_published, compiled.siblings.may_overrun = stale.is_published, stale.siblings.may_overrun
+        entry.compiled = [*entry.compiled[1 - _MAX_COMPILATIONS :], compiled]
+        self._comm.log.info("Its graph is the same, and keeps its plan.")
+        return compiled.bind(shapes)
+
+    def _compile(
+        self, call: Invocation[CacheEntry], batch: Batch | None, rows: dict[int, int], current: list[CompiledCall]
+    ) -> Binding | RunAsPython:
+        """Backward is expected to start from the same outputs as that of the latest compilation did."""
+        entry, example = call.kind, Example(call.leaves, batch)
+        common = set.intersection(*self._comm.gather_objects({compiled.serial for compiled in current}))
+        tangents = next((each.siblings.preferred.request.tangents for each in current if each.serial in common), None)
+        request = self._request(call, batch, rows)
+        is_open = any(p.requires_grad and not masters.has_fixed_storage(p) for p in self._part.module.parameters())
+        keeps_shards = self._is_minor(entry) or (
+            is_open and not entry.key.has_grad and not self._for_training(entry, request, example)
+        )
+        while True:
+            try:
+                return self._add_to(entry, dataclasses.replace(request, tangents=tangents), example, keeps_shards)
+            except GraphsDiffer as error:
+                entry.differs = RunAsPython(str(error), is_local=True)
+                return entry.differs
+            except (RowsCoupled, UsesRanks) as error:
+                return self._give_up(entry, error)
+            except (TraceError, PlanError) as error:
+                if entry.dynamic and not entry.is_static:
+                    self._comm.log.debug("Sizes cannot stay symbolic, so each is compiled by itself: %s", error)
+                    entry.is_static = True
+                elif isinstance(error, TraceError) and agreement.failed_everywhere(error):
+                    return self._give_up(entry, error)
+                else:
+                    raise
+
+    def _request(self, call: Invocation[CacheEntry], batch: Batch | None, rows: dict[int, int]) -> Request:
+        part, context, key = self._part, self._context, call.kind.key
+        own = {id(parameter) for parameter in part.module.parameters()}
+        others = [parameter for parameter in context.model.parameters() if id(parameter) not in own]
+        args, kwargs = on_meta((call.args, call.kwargs), batch.shapes if batch else call.shapes, key.has_grad)
+        return Request(
+            part.module,
+            part.name,
+            args,
+            kwargs,
+            is_whole=key.options.is_whole,
+            rows=rows,
+            ragged=batch.spec.ragged_dims if batch else {},
+            reserved_bytes=context.state_bytes(others),
+            host_bytes=context.host_bytes(others),
+            shared_bytes=context.shared_bytes(),
+            entry=getattr(part.module, key.options.method) if key.options.method else None,
+            outputs=key.options.outputs,
+            is_minor=bool(part.name) and (not part.is_most or self._is_minor(call.kind)),
+            keeps_rows_apart=key.options.keeps_rows_apart,
+            sample=take_sample(call.leaves, rows, self._comm, batch),
+        )
+
+    def _add_to(self, entry: CacheEntry, request: Request, example: Example, keeps_shards: bool) -> Binding:
+        request = dataclasses.replace(request, dynamic=frozenset(() if entry.is_static else entry.dynamic))
         with torch.inference_mode(False), torch.set_grad_enabled(entry.key.has_grad):
-            trace = context.compiler.trace(stale.request)
-    except TraceError:
-        return None
-    is_same = _identity(trace) == _identity(old) and stale.has_same_masters() and trace.bind(shapes) is not None
-    if agreement.on_any_rank(context.comm, "comparing traces", not is_same):
-        return None
-    result = dataclasses.replace(stale.result, trace=trace)
-    compiled = CompiledCall(stale.part, stale.request, stale.structure, result)
-    compiled.is_published, compiled.siblings.may_overrun = stale.is_published, stale.siblings.may_overrun
-    entry.compiled = [*entry.compiled[1 - _MAX_COMPILATIONS :], compiled]
-    if context.comm.index == 0:
-        _logger.info("Its graph is the same, and keeps its plan.")
-    return compiled.bind(shapes)
+            binding = compile_request(self._part, request, keeps_shards=keeps_shards, example=example)
+        entry.compiled = [*entry.compiled[1 - _MAX_COMPILATIONS :], binding.compiled]
+        return binding
+
+    def _for_training(self, entry: CacheEntry, request: Request, example: Example) -> bool:
+        """Choose the storage for training, although this call is an evaluation. Returns whether that worked."""
+        modes = Modes(self._part.module, self._comm.device)
+        with suppress(AutoparError), modes.restored(training=not entry.key.is_training):
+            self._add_to(self.entry(entry.key._replace(has_grad=True, is_training=True)), request, example, False)
+            return True
+        return False
+
+    def _give_up(self, entry: CacheEntry, error: TraceError) -> RunAsPython:
+        """From now on such calls run as Python."""
+        if isinstance(error, RowsCoupled):
+            entry.untraceable = RunAsPython("Forward joins rows that must stay apart.", warns=False)
+            return entry.untraceable
+        self._refuse_pipeline(entry, error)
+        entry.untraceable = RunAsPython(str(error), is_local=isinstance(error, UsesRanks))
+        if not (entry.untraceable.is_local or entry.key.options.is_whole) and (
+            use := distributed.mentioned(self._part.module, self._context.compiler.rank_blind_packages)
+        ):
+            reason = f"{error} It may also call torch.distributed's {use}."
+            entry.untraceable = RunAsPython(reason, is_local=self._comm.size > 1)
+        return entry.untraceable
+
+    def _refuse_pipeline(self, entry: CacheEntry, cause: Exception) -> None:
+        options = self._context.options
+        if self._part.name or self._context.plans or entry.key.options.keeps_rows_apart:
+            return
+        if max(options.stages or 1, getattr(options.strategy, "pp", 1)) > 1:
+            raise OptionError(f"A pipeline needs the whole forward as one graph, or stages=1. {cause}") from cause
+        if max(options.microbatches or 1, getattr(options.strategy, "microbatches", 1)) > 1:
+            self._context.warn_once("microbatches", "A forward that runs as Python is not split into micro-batches.")
+
+    def _is_minor(self, entry: CacheEntry) -> bool:
+        """Whether the call is one of many that Python makes, so that its plan sees only a part of training."""
+        options = entry.key.options
+        return options.is_nested and (options.is_whole or not self._part.is_most)
+
+    def _objection(self, entry: CacheEntry, shapes: Shapes, current: list[CompiledCall]) -> RunAsPython | None:
+        """Why not to compile this call, although it might be traced."""
+        module, name = self._part.module, type(self._part.module).__name__
+        if entry.differs:
+            return entry.differs
+        if self._is_minor(entry) and (any(0 in shape for shape in shapes) or len(current) >= _MAX_NESTED_COMPILATIONS):
+            return RunAsPython("Its sizes depend on data.", warns=False)
+        # A hook may write into what the calling Python is collecting, as Hugging Face's do for hidden states.
+        if self._is_minor(entry) and any(map(calls.has_forward_hooks, module.modules())):
+            return RunAsPython("It has hooks.", warns=False)
+        # Compiling would take the stand-ins over as the model's own, wherever in the model they are.
+        is_lent = calls.in_functional_call()
+        parameters = (self._context.model if is_lent else module).parameters()
+        if not all(isinstance(each, nn.Parameter) and (masters.is_claimed(each) or not is_lent) for each in parameters):
+            return RunAsPython(f"{name} is called with other tensors in place of its parameters.")
+        return None if current else self.history.objection(entry)
 
 
 def _identity(trace: Trace) -> Any:
@@ -105,117 +214,12 @@ def _identity(trace: Trace) -> Any:
     return graph_digest(joint), forward_digest(joint), joint.whole_outputs, joint.hints, trace.ties, parameters
 
 
-def sibling(binding: Binding, load: Load, tangents: AbstractSet[int], retained: AbstractSet[int]) -> Binding:
-    """The same call, under this load, for a backward that starts from these outputs. A collective call."""
-    first, context = binding.compiled, binding.compiled.part.context
-    fitting = (c for c in first.siblings.members if c.tangents.keys() == tangents and c.request.retained == retained)
-    fitting = (c for c in fitting if c.request.sight in ((), first.request.sight))
-    known = [found.like(binding) for compiled in fitting if (found := compiled.bind(binding.shapes))]
-    if found := next((other for other in known if other.bears(load)), None):
-        return found
-    if not known:
-        return sibling(_sibling(binding, Load(), tangents, retained), load, tangents, retained)
-    step_bytes = max(first.plan.budget // _LOAD_STEPS, 1)
-    for held_bytes in dict.fromkeys((-(-load.held_bytes // step_bytes) * step_bytes, load.held_bytes)):
-        try:
-            return _sibling(binding, Load(held_bytes, load.accumulates), tangents, retained)
-        except InfeasibleError as error:
-            refusal = error
-    causes = ["the gradients of an earlier backward"] * load.accumulates
-    causes += [f"{load.held_bytes:,} bytes that earlier calls hold for their backward"] * bool(load.held_bytes)
-    circumstances = f"beside {' and '.join(causes)}" if causes else "with so many tokens"
-    message = f"{first.part.title} does not fit {circumstances}. {refusal}"
-    if context.options.memory is not None:
-        refusal.args = (message,)
-        raise refusal
-    context.warn_once("load", f"{message} It runs all the same, since `memory` is not given.")
-    first.siblings.may_overrun = True
-    return known[0]
-
-
-def keep_padding(binding: Binding) -> None:
-    """Prefer a sibling that suits rows in which a query sees no key, and so reads the padding. A collective call."""
-    first = binding.compiled
-    known = (
-        c for c in first.siblings.members if not (c.request.sight or c.request.retained) and c.bind(binding.shapes)
-    )
-    found = next(known, None) or _sibling(binding, Load(), first.tangents.keys(), frozenset(), is_blind=True).compiled
-    first.siblings.preferred = found
-
-
-def _sibling(
-    binding: Binding, load: Load, tangents: AbstractSet[int], retained: AbstractSet[int], *, is_blind: bool = False
+def compile_request(
+    part: ModelPart, request: Request, *, keeps_shards: bool, example: Example | None = None
 ) -> Binding:
-    first, part = binding.compiled, binding.compiled.part
-    if part.context.comm.index == 0:
-        cause = "earlier calls hold memory" if any(load) else "backward starts from other outputs, or keeps others"
-        cause = "the batch has more tokens than fit its plan" if binding.peak_bytes > first.plan.budget else cause
-        cause = "a query sees no key, and reads the padding" if is_blind else cause
-        _logger.info("Compiling %s again: %s.", part.name or type(part.module).__name__, cause)
-    like, sight = first.result if first.program.is_random and not is_blind else None, first.request.sight
-    request = dataclasses.replace(resized(first, binding.shapes), load=load, tangents=tangents, retained=retained)
-    with frames.RUNTIME, first.modes.restored(has_grad=bool(first.differentiable)):
-        # A hook may have noted something since, which forward does not depend on. Passes shape forward for its
-        # backward, so only a trace for the same backward can tell.
-        is_other = False
-        if agreement.on_any_rank(part.context.comm, "tracing forward again", not first.is_current()):
-            again = part.context.compiler.trace(first.request)
-            is_other = forward_digest(again.joint) != forward_digest(first.trace.joint)
-        if is_other:
-            raise BackwardError(
-                "This backward starts from other outputs than the last one, so forward must be traced again, but "
-                "the model's attributes have changed since it ran. Change them after backward."
-            )
-        found = _with_room(dataclasses.replace(request, like=like, sight=() if is_blind else sight), binding)
-    found.compiled.siblings = first.siblings
-    first.siblings.members.append(found.compiled)
-    found.compiled.publish()
-    return found
-
-
-def _with_room(request: Request, binding: Binding) -> Binding:
-    """A plan for the call's tokens, and if possible for more. One that cuts the rows finer packs them less densely."""
-    part, structure, widths = binding.compiled.part, binding.compiled.structure, binding.widths
-
-    def planned(widths: Iterable[int]) -> Binding:
-        widened = dataclasses.replace(request, widths=tuple(widths))
-        return _compile(part, widened, structure, binding.shapes, False).like(binding)
-
-    with suppress(InfeasibleError):
-        roomy = planned(math.ceil(_ROOM_TO_GROW * width) for width in widths) if widths else None
-        if roomy and roomy.peak_bytes <= roomy.compiled.plan.budget:
-            return roomy
-    while (found := planned(widths)).peak_bytes > found.compiled.plan.budget:
-        wider = tuple(map(max, zip_longest(widths, found.widths, fillvalue=0)))
-        if wider == widths:
-            break
-        widths = wider
-    return found
-
-
-def resized(compiled: CompiledCall, shapes: Shapes) -> Request:
-    """The request for the same call with other shapes."""
-    metas, _ = tree.flatten((compiled.request.args, compiled.request.kwargs))
-    kinds = [(meta.dtype, meta.ndim, meta.requires_grad) for meta in metas]
-    args, kwargs = arguments(compiled.structure, kinds, shapes, tree.ties(metas))
-    return dataclasses.replace(compiled.request, args=args, kwargs=kwargs)
-
-
-def arguments(
-    structure: Structure, kinds: Sequence[tuple[torch.dtype, int, bool]], shapes: Shapes, ties: tuple[int, ...]
-) -> Any:
-    with torch.inference_mode(False):
-        metas = [
-            torch.empty(shape, dtype=dtype, device="meta", requires_grad=needs)
-            for (dtype, _, needs), shape in zip(kinds, shapes, strict=True)
-        ]
-    tied = [metas[first if shapes[first] == shapes[own] else own] for own, first in enumerate(ties)]
-    return tree.unflatten(structure, tied or metas)
-
-
-def _compile(part: ModelPart, request: Request, structure: Structure, shapes: Shapes, keeps_shards: bool) -> Binding:
+    """With ``keeps_shards`` the plan sees only a part of training, and must not replicate parameters."""
     context = part.context
-    result = context.compiler.compile(_with_storage(part, request, keeps_shards))
+    result = context.compiler.compile(_with_storage(part, request, keeps_shards), example)
     comm, chosen = context.comm_on(result.program.mesh), result.plan.params
     with torch.no_grad():
         for name, parameter in masters.in_moving_order(part.module, {n for n, p in chosen.items() if p.offload}):
@@ -225,7 +229,7 @@ def _compile(part: ModelPart, request: Request, structure: Structure, shapes: Sh
     joint = result.trace.joint
     widths = tuple(joint.hints[packing.width] for packing in joint.packings)
     request = dataclasses.replace(request, widths=widths, sight=sight_of(joint.packings))
-    binding = (compiled := CompiledCall(part, request, structure, result)).bind(shapes)
+    binding = (compiled := CompiledCall(part, request, result)).bind(request.shapes)
     for name, parameter in part.module.named_parameters():
         if name in compiled.group_of and chosen[name].offload:
             masters.set_residency(parameter, chosen[name].residency)
@@ -242,7 +246,7 @@ def _with_storage(part: ModelPart, request: Request, keeps_shards: bool) -> Requ
     shape = next((tuple(p.device_mesh.shape) for p in sorted(fixed.values(), key=_is_unsettled)), None)
     for parameter in fixed.values():
         if shape and parameter.device_mesh.shape != shape:
-            spec, offload = masters.provisional_spec(parameter.shape, shape), masters.storage_of(parameter)[1]
+            spec, offload = masters.provisional_spec(parameter.shape, shape), masters.is_offloaded(parameter)
             with torch.no_grad():
                 masters.store_as(parameter, part.context.comm_on(shape), spec, offload)
     stored = ((name, *masters.storage_of(p), masters.residency_of(p)) for name, p in fixed.items())

@@ -21,7 +21,7 @@ from autopar.job.comm.turns import TurnKind
 from autopar.runtime.batch.join import Batch, Batcher, NoProof
 from autopar.runtime.call import CallKey, CallOptions, Invocation
 from autopar.runtime.context import ModelPart
-from autopar.runtime.dispatch import compilation
+from autopar.runtime.dispatch import siblings
 from autopar.runtime.dispatch.cache import CacheEntry, RunAsPython
 from autopar.runtime.dispatch.padding import PaddingCheck
 from autopar.runtime.dispatch.selection import Selection, Selector
@@ -183,7 +183,7 @@ class Dispatcher:
             self.part.module.training,
             options,
         )
-        return Invocation(self._selector.entry(key), args, kwargs, leaves)
+        return Invocation(self._selector.compilations.entry(key), args, kwargs, leaves)
 
     def _check(self, call: Invocation[CacheEntry]) -> None:
         try:
@@ -270,7 +270,7 @@ class Dispatcher:
             for index in (i for i, _ in batch.spec.varying if i in compiled.input_updates):
                 raise OptionError(f"Forward writes to {call.kind.names[index]}, which is padded or joined. Clone it.")
         rows = batch.rows(compiled.program.mesh, selection.order) if batch else None
-        state = CallState(binding, rows, selection.seed, compilation.sibling)
+        state = CallState(binding, rows, selection.seed, siblings.sibling)
         outputs = state.forward(leaves)
         if compiled.differentiable:
             end = None
@@ -285,12 +285,7 @@ class Dispatcher:
         if isinstance(caller, gathered.Scope) and caller.meter:
             caller.meter.note_child(leaves, outputs)
         if isinstance(caller, gathered.Scope) and caller.tracker and not batch:
-            caller.tracker.follow(
-                leaves,
-                outputs,
-                lambda shapes: context.compiler.output_shapes(compilation.resized(compiled, shapes)),
-                lambda: (context.number, compiled.serial),
-            )
+            caller.tracker.follow(leaves, outputs, compiled.output_shapes, lambda: (context.number, compiled.serial))
         return outputs
 
     def _run_python(

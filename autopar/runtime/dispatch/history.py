@@ -29,7 +29,7 @@ class History:
 
     def __init__(self, part: ModelPart) -> None:
         self.calls = 0
-        self._part, self._name = part, part.name or type(part.module).__name__
+        self._part, self._name = part, part.label
         self._count, self._reason = 0, ""
         self._view: agreement.View = {}
         """Of the call that was compiled last."""

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import weakref
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import sympy
@@ -19,7 +17,6 @@ from autopar.runtime.batch.join import Batch
 from autopar.runtime.batch.rows import trim
 from autopar.runtime.call import CallKind, Invocation
 from autopar.runtime.context import ModelPart
-from autopar.runtime.dispatch import compilation
 from autopar.runtime.dispatch.cache import RunAsPython
 from autopar.runtime.execute.compiled import Binding, CompiledCall
 from autopar.runtime.interface import Request, Shapes
@@ -38,7 +35,7 @@ class _Objection(NamedTuple):
 class _Evidence:
     """About one compilation."""
 
-    request_for: Callable[[Shapes], Request]
+    request: Request
     traces: list[Trace | None]
     proofs: dict[Any, PaddingProof] = dataclasses.field(default_factory=dict)
 
@@ -77,8 +74,7 @@ class PaddingCheck:
 
     def _evidence_of(self, compiled: CompiledCall) -> _Evidence:
         if compiled not in self._evidence:
-            request_for = functools.partial(compilation.resized, weakref.proxy(compiled))
-            self._evidence[compiled] = _Evidence(request_for, [compiled.trace.padded or compiled.trace])
+            self._evidence[compiled] = _Evidence(compiled.request, [compiled.trace.padded or compiled.trace])
         return self._evidence[compiled]
 
     def _own_objection(self, call: Invocation[CallKind], batch: Batch, evidence: _Evidence) -> _Objection | None:
@@ -109,7 +105,7 @@ class PaddingCheck:
         traces = evidence.traces
         covering = [trace for trace in traces if trace and trace.bind(own) is not None]
         if not covering and len(traces) < _MAX_TRACES:
-            request = evidence.request_for(own)
+            request = evidence.request.resized(own)
             request = dataclasses.replace(request, dynamic=request.dynamic | batch.spec.varying)
             traces.append(self._part.context.compiler.trace_alone(request))
             return traces[-1]
@@ -124,7 +120,7 @@ class PaddingCheck:
         if values is None and (other := self._trace_for(self._evidence_of(compiled), batch, own)):
             trace, values = other, other.bind(own)
         if values is None:
-            shapes = context.compiler.output_shapes(compilation.resized(compiled, own)) or ()
+            shapes = compiled.output_shapes(own) or ()
         else:
             metas = (node.meta["value"] for node in trace.joint.outputs)
             shapes = tuple(tuple(max(evaluate(size, values), 0) for size in meta.shape) for meta in metas)

@@ -11,12 +11,12 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from autopar.ir.layout.sizes import Hints, evaluate
 from autopar.ir.packing import RowCut, borders_of
 from autopar.ir.program import gradient_key, output_key, update_key
-from autopar.ir.tree import Structure
 from autopar.runtime.batch.packing import Slots, Spans
 from autopar.runtime.batch.rounding import Rounding
 from autopar.runtime.context import ModelPart
@@ -139,9 +139,9 @@ class Siblings:
 class CompiledCall:
     """A module's program for the calls of one kind."""
 
-    def __init__(self, part: ModelPart, request: Request, structure: Structure, result: Compiled) -> None:
+    def __init__(self, part: ModelPart, request: Request, result: Compiled) -> None:
         context, trace, program, joint = part.context, result.trace, result.program, result.trace.joint
-        self.part, self.request, self.structure, self.serial = part, request, structure, next(context.serials)
+        self.part, self.request, self.serial = part, request, next(context.serials)
         self.result, self.trace, self.plan, self.program = result, trace, result.plan, program
         self.executor, device = Executor(program, context.comm_on(program.mesh)), context.comm.device
         self.modes = Modes(request.module, device)
@@ -258,6 +258,14 @@ class CompiledCall:
         is_tight = self.part.context.backlog.calls or binding.spare_bytes(Load(held_bytes, True)) < 0
         is_tight = is_tight or bool(self.trace.joint.packings and self.gradient_bytes)
         return Load(held_bytes, bool(is_tight) and any(parameter.grad is not None for parameter in self._trained))
+
+    def output_shapes(self, shapes: Shapes) -> Shapes | None:
+        """For inputs of other shapes, by a trace on this rank alone; ``None`` if that fails."""
+        with torch.no_grad():
+            trace = self.part.context.compiler.trace_alone(replace(self.request.resized(shapes), dynamic=frozenset()))
+        if trace is None:
+            return None
+        return tuple(tuple(evaluate(n, {}) for n in node.meta["value"].shape) for node in trace.joint.outputs)
 
     def behind(self, outputs: frozenset[int]) -> frozenset[int]:
         """These outputs and those that they were computed from, whose saved tensors a backward frees with theirs."""

@@ -17,8 +17,9 @@ from autopar.job.comm.communicator import Comm
 from autopar.plan.options import Options
 from autopar.state.parameters import masters, unfilled
 from autopar.state.parameters.precision import master_dtype, note_model_dtype, note_owners
-from autopar.state.tensors.dtensors import storage_spec
+from autopar.state.tensors.conversion import local_in
 from autopar.state.tensors.interface import to_global
+from autopar.state.tensors.placements import storage_spec
 from autopar.state.tensors.whole.tensor import WholeView
 
 
@@ -96,28 +97,29 @@ def _repoint_attributes(module: nn.Module) -> None:
                 vars(module)[key] = type(value)(map(masters.current, value))
 
 
-def adopt_buffers(model: nn.Module, comm: Comm) -> set[str]:
-    """Give every rank the first one's buffers and tensor attributes. Returns the names of those without values."""
-    found = list(_plain_tensors(model))
-    first = comm.broadcast_object({name: (_text(holder[key]), holder[key].is_meta) for name, holder, key, _ in found})
-    common = set.intersection(
-        *comm.gather_objects({n for n, h, k, _ in found if first.get(n, ("",))[0] == _text(h[k])})
-    )
+def adopt_buffers(model: nn.Module, comm: Comm) -> None:
+    """Give every rank the first one's buffers and tensor attributes, where all have them in one shape and dtype."""
+    found = sorted(_plain_tensors(model), key=lambda entry: not entry[3])
+    texts = {name: _text(holder[key]) for name, holder, key, _ in found}
+    common = dict(set.intersection(*comm.gather_objects(set(texts.items()))))
+    empty = comm.broadcast_object({name for name, holder, key, _ in found if holder[key].is_meta})
     done: dict[int, tuple[Tensor, Tensor]] = {}
-    empty = set()
-    for name, holder, key, is_buffer in sorted(found, key=lambda entry: not entry[3]):
+    for name, holder, key, is_buffer in found:
         old = holder[key]
-        if id(old) not in done and name in common and (is_buffer or not first[name][1]):
-            new = masters.stored(old, comm, False) if first[name][1] else _first_ranks(old, comm)
-            if first[name][1]:
-                empty.add(name)
-                unfilled.mark(new)
-            if not old.is_meta and (old.device == new.device or not is_buffer):
-                new = new.to(old.device)
-                new = old if torch.equal(new, old) else new
-            done[id(old)] = (old, new.requires_grad_(old.requires_grad))
+        if id(old) not in done and name in common and (is_buffer or name not in empty):
+            done[id(old)] = old, _adopted(old, comm, is_buffer, name in empty).requires_grad_(old.requires_grad)
         holder[key] = done.get(id(old), (old, old))[1]
-    return empty
+
+
+def _adopted(old: Tensor, comm: Comm, is_buffer: bool, is_empty: bool) -> Tensor:
+    """A buffer moves to the mesh's device, and an attribute stays on its own. One that is right already is kept."""
+    new = masters.stored(old, comm, False) if is_empty else _first_ranks(old, comm)
+    if is_empty:
+        unfilled.mark(new)
+    if old.is_meta or (is_buffer and old.device != new.device):
+        return new
+    new = new.to(old.device)
+    return old if torch.equal(new, old) else new
 
 
 def _text(tensor: Tensor) -> str:
@@ -143,7 +145,8 @@ def _sharded(old: nn.Parameter, comm: Comm, dtype: torch.dtype, offload: bool, i
     if is_empty:
         local = torch.empty(spec.local_shape(tuple(old.shape), comm.shape, comm.coordinate), device="meta")
     else:
-        local = masters.part_of(_first_ranks(to_global(old) if isinstance(old, WholeView) else old, comm), spec, comm)
+        whole = _first_ranks(to_global(old) if isinstance(old, WholeView) else old, comm)
+        local = local_in(whole, comm.mesh, spec)
     return masters.succeed(old, masters.stored(local, comm, offload, dtype), comm, spec, offload)
 
 

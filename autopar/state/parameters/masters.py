@@ -19,8 +19,9 @@ from autopar.ir.layout.spec import MeshShape, ShardingSpec
 from autopar.ir.residency import Residency
 from autopar.job.comm.communicator import Comm
 from autopar.job.pinned import host_empty
-from autopar.state.tensors.conversion import check_own, convert, local_in
-from autopar.state.tensors.dtensors import local_of, same_layout, storage_spec, wrap, wrap_like
+from autopar.state.tensors.conversion import check_own, local_in
+from autopar.state.tensors.dtensors import local_of, same_layout, wrap, wrap_like
+from autopar.state.tensors.placements import storage_spec
 from autopar.state.tensors.whole.ranks import before_use
 from autopar.state.tensors.whole.tensor import WholeDTensor, WholeView, install, joined_with, take_over
 
@@ -97,11 +98,6 @@ def provisional_spec(shape: Sequence[int], mesh: MeshShape) -> ShardingSpec:
     if dim is None:
         return ShardingSpec.replicated(len(shape))
     return ShardingSpec.split(len(shape), dim, range(len(mesh))).normalized(mesh)
-
-
-def part_of(whole: Tensor, spec: ShardingSpec, comm: Comm) -> Tensor:
-    """This rank's part of a tensor that all hold; perhaps a view."""
-    return convert(whole.detach(), whole.shape, ShardingSpec.replicated(whole.ndim), spec, comm)
 
 
 def stored(local: Tensor, comm: Comm, offload: bool, dtype: torch.dtype | None = None) -> Tensor:
@@ -195,10 +191,6 @@ def release(parameter: Tensor, model_number: int) -> None:
         vars(parameter)[_USERS] = users
     else:
         set_residency(parameter, None)
-
-
-def changes() -> int:
-    return WholeDTensor.changes
 
 
 def write_back(target: Tensor, value: Tensor) -> None:

@@ -21,9 +21,8 @@ from autopar.base.compat.tensors import (
 from autopar.base.compat.tensors import local_of as local_of
 from autopar.base.notes import values_of
 from autopar.ir.layout.spec import ShardingSpec
-from autopar.state.tensors.placements import OnStages as OnStages
+from autopar.state.tensors.placements import OnStages as OnStages  # Pickles name it here.
 from autopar.state.tensors.placements import is_storage_layout, placements_of
-from autopar.state.tensors.placements import storage_spec as storage_spec
 
 
 def wrap(local: Tensor, mesh: DeviceMesh, spec: ShardingSpec, shape: Sequence[int], kind: Any = DTensor) -> DTensor:
