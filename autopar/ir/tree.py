@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import enum
 import inspect
+import math
 import operator
 import types
 from collections import defaultdict
@@ -141,7 +142,7 @@ class Flattener:
         cls: Any = type(value)
         kind = _kind(cls)
         if kind == "value":
-            return (kind, cls, value)
+            return (kind, cls, math.nan if cls is float and math.isnan(value) else value)  # NaN equals only itself.
         if id(value) in self._positions:
             self.met_again.add(self._positions[id(value)])
             return ("again", self._positions[id(value)])

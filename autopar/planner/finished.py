@@ -89,8 +89,9 @@ def repriced(joint: Joint, plan: Plan, cluster: Cluster, options: Options) -> Pl
     plan = replace(plan, cluster=cluster)
     (space, decisions), pricing = decided(joint, plan, options), pricing_of(joint, plan, options)
     simulator = Simulator(pricing, first_rank(space, cluster, options), decisions, options)
-    times = simulator.timing.facts(simulator.memory(joint.hints, plan.memory_parts.get("other", 0)))
-    extra_bytes, accounts = plan.memory_parts.get("CUDA graphs", 0), simulator.timing.activities
+    memory = simulator.memory(joint.hints, plan.memory_parts.get("other", 0))
+    times, accounts = simulator.timing.facts(memory), simulator.timing.activities
+    extra_bytes = plan.memory_parts.get("CUDA graphs", 0) - memory.parts.get("CUDA graphs", 0)
     stages = zip(times["stage_plans"], plan.stage_plans, strict=True)
     times["stage_plans"] = tuple(replace(new, peak_memory=old.peak_memory) for new, old in stages)
     times["memory_curve"] = tuple((time_s, level + extra_bytes) for time_s, level in times["memory_curve"])

@@ -44,6 +44,10 @@ def test_a_nest_survives_flattening():
     assert "0x" not in tree.describe(structure)
 
 
+def test_calls_with_nan_for_an_argument_are_alike():
+    assert len({tree.flatten({"fill": float("nan")})[1] for _ in range(2)}) == 1
+
+
 def test_nested_inputs_and_outputs():
     model = Small(lambda self, nest: _nest(self.linear(nest[0].left + nest[2]["ids"])))
     assert len(assert_matches(model, _nest(rows())).joint.outputs) == 1

@@ -248,6 +248,15 @@ def test_a_trace_notices_what_it_read(change, said, monkeypatch):
     assert (trace.change(), trace.is_current()) == (said, said is None)
 
 
+def test_a_tuple_of_equal_numbers_of_another_type_is_a_change():
+    model = Small(lambda self, x: self.linear(x) * x.long().mul(self.steps[0]).dtype.itemsize, steps=(2, 1))
+    trace = trace_of(model, rows())
+    model.steps = tuple([2, 1])
+    assert trace.is_current()
+    model.steps = (2.0, 1)
+    assert trace.change() == "steps changed from (2, 1) to (2.0, 1)"
+
+
 @pytest.mark.parametrize("draw", [torch.rand, torch.randn, functools.partial(torch.randint, 1, 3)])
 def test_no_generator_means_the_default_one(draw):
     trace = trace_of(Small(lambda self, x: x * draw((6,), generator=None)), rows())

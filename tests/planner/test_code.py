@@ -125,6 +125,17 @@ def plain_cluster(ranks):
     )
 
 
+@pytest.mark.parametrize("cuda_graphs", [True, "auto"])
+def test_new_prices_leave_the_memory_of_cuda_graphs_as_it_is(cuda_graphs):
+    def work(joint, mesh, cluster, options, **names):
+        plan = planner.make_plan(joint, mesh, cluster, options, can_replay=True, **names)
+        return plan, planner.repriced(joint, plan, cluster, options)
+
+    model, inputs = mlp(64, 256, 256)
+    plan, again = on_trace(model, "h100:1", inputs, {"cuda_graphs": cuda_graphs}, work)
+    assert plan.memory_parts["CUDA graphs"] and again.memory_curve == plan.memory_curve
+
+
 def test_a_step_of_data_parallelism_by_hand():
     """A rank has 1,000 rows and two weights of a million. A product is 2 GFLOP, or 2 ms, and the first layer's
     input needs no gradient: five products. A weight is 4 MB, or 4 ms. ZeRO-3 gathers both, gathers the second

@@ -264,6 +264,8 @@ def _is_equal(value: Any, expected: Any, depth: int = 4) -> bool:
     if type(value) in (partial, FunctionType):
         parts, others = _parts(value), _parts(expected)
         return len(parts) == len(others) and all(map(_is_equal, parts, others, repeat(depth - 1)))
+    if type(value) is tuple and list(map(type, value)) != list(map(type, expected)):
+        return False
     return (isinstance(value, (MethodType, BuiltinMethodType)) or is_plain_data(expected)) and bool(value == expected)
 
 
