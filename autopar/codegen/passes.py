@@ -71,7 +71,7 @@ def generate(target: Target, decisions: Decisions, options: Options, stage: int)
         verify(each)
     traffic = traffic_digest(code.codes)
     pipeline = wire(target, decisions, code, is_replayed=bool(options.cuda_graphs))
-    joint = space.nodes.joint
+    joint = space.joint
     lengths, widths = padded_sizes(joint), frozenset(packing.width for packing in joint.packings)
     padded, is_packed = lengths or frozenset(), bool(widths) and lengths is not None
     for each in code.chunks.values():
@@ -81,22 +81,26 @@ def generate(target: Target, decisions: Decisions, options: Options, stage: int)
             accumulate_in_products(each, pipeline.microbatches > 1)
     segments: dict[tuple[str, int], list[fx.GraphModule]] = {}
     sizes: dict[sympy.Basic, str] = {}
-    padded_keys = {node.name for node in joint.sources if depends(node.meta["value"], padded)}
     for chunk, each in ((0, code.once), *code.chunks.items()):
         emitter = Emitter(each, sizes, padded)
-        parameters = frozenset(s.parameter.node.name for i in each.instructions() for s in i.reshardings)
         for segment in each.segments:
-            segments.setdefault((segment.kind, chunk), []).append(graph := emitter.emit(segment))
-            if options.cuda_graphs and has_graphs(device) and each is not code.once and not decisions.offloaded:
-                replay_when_repeated(graph, device, parameters, padded_keys if is_packed else None)
-    padded_keys.update(key for size, key in sizes.items() if depends(size, padded))
-    groups = [segment.gradients for each in code.codes for segment in each.segments if segment.gradients]
+            segments.setdefault((segment.kind, chunk), []).append(emitter.emit(segment))
+    if options.cuda_graphs and has_graphs(device) and not decisions.offloaded:
+        keys = {node.name for node in joint.sources if depends(node.meta["value"], padded)}
+        keys.update(key for size, key in sizes.items() if depends(size, padded))
+        for chunk, each in code.chunks.items():
+            parameters = frozenset(s.parameter.node.name for i in each.instructions() for s in i.reshardings)
+            for graph in (graph for kind in {s.kind for s in each.segments} for graph in segments[kind, chunk]):
+                replay_when_repeated(graph, device, parameters, keys if is_packed else None)
+    # A call that sums its gradients itself hands all over at once.
+    groups = [tuple(segment.gradients) for each in code.codes for segment in each.segments if segment.gradients]
+    groups = groups or [tuple(value.node.name for value in space.nodes.gradients)]
     return Program(
         mesh=space.grid.shape,
         stage=stage,
         pipeline=pipeline,
         segments=segments,
-        gradients=tuple(map(tuple, filter(None, groups or [[value.node.name for value in space.nodes.gradients]]))),
+        gradients=tuple(filter(None, groups)),
         output_rows=tuple(space.signature.output_rows),
         is_random=any(op.is_random for op in space.nodes.ops),
         expressions={key: expression for expression, key in sizes.items()},

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from fnmatch import fnmatchcase
 from functools import cache
 from itertools import compress, product
 from typing import NamedTuple
@@ -12,13 +11,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from autopar.base.errors import OptionError, PlanError, did_you_mean
 from autopar.codegen.narrow import gathered_dtype
-from autopar.ir.graph import Joint, TensorMeta
-from autopar.ir.layout.spec import MeshShape, ShardingSpec
+from autopar.ir.graph import TensorMeta
+from autopar.ir.layout.spec import ShardingSpec
 from autopar.ir.residency import Residency
 from autopar.plan.options import Options
 from autopar.planner.manual import manual_strategy
+from autopar.planner.pins import PinError
 from autopar.planner.state import stored_bytes, streaming_bytes
 from autopar.space.blocks import Block
 from autopar.space.groups import Port
@@ -39,44 +38,11 @@ class DeviceBudget(NamedTuple):
     """Other plans run on the same budget, and would not know what this one leaves on the device."""
 
 
-class PinError(OptionError, PlanError):
-    """A pin matches nothing, or no plan can honour it."""
-
-
-def match_pins(
-    joint: Joint, pins: Mapping[str, ShardingSpec], mesh: MeshShape, strict: bool
-) -> dict[str, ShardingSpec]:
-    """The pinned layout of each parameter. Where several patterns match, the last wins."""
-    parameters = {node: source for node, source in joint.sources.items() if source.kind == "parameter"}
-    pinned = {}
-    for pattern, spec in pins.items():
-        matches = {
-            source.name: node.meta["value"].shape
-            for node, source in parameters.items()
-            if any(name == pattern or fnmatchcase(name, pattern) for name in (source.name, *source.aliases))
-        }
-        if not matches and strict:
-            hint = did_you_mean(pattern, (source.name for source in parameters.values()))
-            raise PinError(
-                f"The pin {pattern!r} matches no parameter.{hint} Patterns match whole names of "
-                "named_parameters(); '*' stands for any text."
-            )
-        for name, shape in matches.items():
-            try:
-                spec.check(shape, mesh)
-            except OptionError as error:
-                raise PinError(f"The pin {pattern!r} cannot hold for {name}. {error}") from None
-            pinned[name] = spec.normalized(mesh)
-    return pinned
-
-
 class Constraints:
     """The options that are left open to the solver."""
 
-    def __init__(
-        self, space: Space, options: Options, pins: Mapping[str, ShardingSpec], storage: Storage, device: DeviceBudget
-    ) -> None:
-        self._space, self._options, self._pins, self._storage = space, options, pins, storage
+    def __init__(self, space: Space, options: Options, storage: Storage, device: DeviceBudget) -> None:
+        self._space, self._options, self._storage = space, options, storage
         self._strategy = manual_strategy(options.strategy, space.grid)
         self._device = device
         can_offload = device.type != "cpu" or bool(options.offload)
@@ -89,7 +55,7 @@ class Constraints:
         self._released = self._pick_released()
         self.zero_axes = self._zero_axes()
         """The axes over which masters must be split beyond their layout in use; ``None`` if that is free."""
-        self.fixes_weights = bool(self._strategy or pins)
+        self.fixes_weights = bool(self._strategy or space.settings.pins)
         """Whether every reader must take a parameter in its layout in use."""
         self.allowed = [np.ones(len(leader.options), dtype=bool) for leader in space.groups.leaders]
         self._apply_pins()
@@ -245,7 +211,7 @@ class Constraints:
 
     def _apply_pins(self) -> None:
         for parameter, port in self._space.in_use.items():
-            spec = self._pins.get(parameter.name)
+            spec = self._space.settings.pins.get(parameter.name)
             if spec is not None and parameter.reads and not self.restrict(port.group, [s == spec for s in port.specs]):
                 possible = ", ".join(f"'{each}'" for each in self._open_layouts(port)[:12])
                 raise PinError(

@@ -118,7 +118,7 @@ def _parameters(
 def _distinct(changes: Sequence[Alternative], spec: ShardingSpec, policy: Policy) -> tuple[Alternative, ...]:
     """The fastest of each sort, but for what was chosen."""
     own, distinct = (spec, policy.storage, _zero_stage(policy, spec), policy.offload), {}
-    for other in reversed(sorted(changes, key=lambda other: other.extra_time)):
+    for other in sorted(changes, key=lambda other: other.extra_time)[::-1]:
         if (other.spec, other.storage, other.zero, other.offload) != own:
             distinct[other.spec, other.zero, other.offload, len(other.storage.split_axes)] = other
     return tuple(sorted(distinct.values(), key=lambda other: other.extra_time))[:MAX_ALTERNATIVES]

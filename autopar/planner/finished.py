@@ -87,8 +87,7 @@ def with_cuda_graphs(joint: Joint, plan: Plan, memory: Memory, options: Options)
 def repriced(joint: Joint, plan: Plan, cluster: Cluster, options: Options) -> Plan:
     """The same decisions, with the times that they take under other corrections."""
     plan = replace(plan, cluster=cluster)
-    (space, decisions), pricing = decided(joint, plan, options), pricing_of(joint, plan, options)
-    simulator = Simulator(pricing, first_rank(space, cluster, options), decisions, options)
+    simulator = _simulator(joint, plan, options)
     memory = simulator.memory(joint.hints, plan.memory_parts.get("other", 0))
     times, accounts = simulator.timing.facts(memory), simulator.timing.activities
     extra_bytes = plan.memory_parts.get("CUDA graphs", 0) - memory.parts.get("CUDA graphs", 0)
@@ -96,7 +95,7 @@ def repriced(joint: Joint, plan: Plan, cluster: Cluster, options: Options) -> Pl
     times["stage_plans"] = tuple(replace(new, peak_memory=old.peak_memory) for new, old in stages)
     times["memory_curve"] = tuple((time_s, level + extra_bytes) for time_s, level in times["memory_curve"])
     blocks = tuple(replace(block, compute_time=accounts.block_times[n]) for n, block in enumerate(plan.blocks))
-    kernel_times = pricing.kernels(decisions)[0]
+    kernel_times = simulator.pricing.kernels(simulator.decisions)[0]
     return replace(plan, blocks=blocks, replicated=accounts.replicated, kernel_times=kernel_times, **times)
 
 
@@ -111,12 +110,15 @@ def resolved(options: Options, plan: Plan) -> Options:
     return replace(options, cuda_graphs=plan.settings.get("cuda_graphs") is True if asked is None else asked)
 
 
+def _simulator(joint: Joint, plan: Plan, options: Options) -> Simulator:
+    space, decisions = decided(joint, plan, options)
+    return Simulator(pricing_of(joint, plan, options), first_rank(space, plan.cluster, options), decisions, options)
+
+
 def _simulated(joint: Joint, plan: Plan, options: Options, hints: Hints, reserved_bytes: int) -> Memory:
     key = (Simulator, id(plan), id(options))
     if key not in joint.analyses:
-        space, decisions = decided(joint, plan, options)
-        target, pricing = first_rank(space, plan.cluster, options), pricing_of(joint, plan, options)
-        joint.analyses[key] = (plan, options, Simulator(pricing, target, decisions, resolved(options, plan)))
+        joint.analyses[key] = (plan, options, _simulator(joint, plan, resolved(options, plan)))
     return joint.analyses[key][-1].memory(hints, reserved_bytes)
 
 

@@ -116,13 +116,11 @@ class Search:
         arrangements, standings = self._arrangements, self._standings
         has_rivals = self._options.strategy == "auto" and not arrangements.settled
         has_degrees = has_rivals and not self._options.pins
-        plain, is_open = arrangements.plain(), not arrangements.is_fixed
-        if plain[2:] and self._most < MOST:
-            ranked = arrangements.likely()
+        plain, is_open = arrangements.plain(), arrangements.stage_counts != {1}
+        if len(plain) > 2 and self._most < MOST:  # Too many meshes to solve each: the estimate picks.
+            ranked, is_open = arrangements.likely(), True
             near = (each for time_s, each in ranked if time_s <= ranked[0][0] * (1 + 3 * DOUBT))
             plain = [each for each in near if not each.grid.is_scheduled][:1]
-        else:
-            is_open = arrangements.stage_counts != {1}
         is_manual_first = self._is_deep and all(len(_shape(each.grid)) > 1 for each in plain)
         if has_degrees and is_manual_first:  # Their spaces are smaller, and their times cut the larger searches short.
             self._try_ranked(arrangements.likely_manual())
@@ -137,12 +135,15 @@ class Search:
             for arrangement in arrangements.thriftiest():
                 if min(self._times_s.values(), default=math.inf) == math.inf:
                     self._try(arrangement)
-        for each in sorted(self._times_s, key=self._times_s.__getitem__)[:FINER]:
-            may_win = self._levelled_s.get(each, math.inf) < standings.cutoff_s
-            if may_win and not arrangements.settled and self._most == MOST and not self._task.is_late:
-                self._try(_freed(each._replace(grid=replace(each.grid, is_fine=True))))
+        if self._most == MOST and not arrangements.settled:
+            self._try_finer_cuts()
         if has_rivals:
             self._try_rivals()
+
+    def _try_finer_cuts(self) -> None:
+        for each in sorted(self._times_s, key=self._times_s.__getitem__)[:FINER]:
+            if self._levelled_s.get(each, math.inf) < self._standings.cutoff_s and not self._task.is_late:
+                self._try(_freed(each._replace(grid=replace(each.grid, is_fine=True))))
 
     def _is_roomy(self) -> bool:
         """Whether the budget costs so little that micro-batches have nothing to gain."""

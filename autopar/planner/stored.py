@@ -27,12 +27,12 @@ KEPT_SPACES = 4
 _SOLVE_AGAIN = "Make a new plan with autopar.solve or `autopar plan`, or leave `plan` out."
 
 
-def store(space: Space, decisions: Decisions, pins: Mapping[str, ShardingSpec]) -> dict[str, Any]:
+def store(space: Space, decisions: Decisions) -> dict[str, Any]:
     chunks = decisions.chunks
     return {
         "graph": space.fingerprint,
         "picks": [str(leader.options[decisions.picks[leader.group]]) for leader in space.groups.leaders],
-        "pins": {name: str(spec) for name, spec in pins.items()},
+        "pins": {name: str(spec) for name, spec in space.settings.pins.items()},
         "bucket_bytes": decisions.bucketing.bucket_bytes,
         "prefetch": decisions.bucketing.prefetch,
         **({"duties": list(map(list, space.grid.parallelisms))} if space.grid.parallelisms else {}),

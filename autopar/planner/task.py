@@ -12,16 +12,17 @@ from autopar.base.errors import InfeasibleError, OptionError, PlanError
 from autopar.base.units import format_bytes
 from autopar.codegen.verify import verify
 from autopar.ir.graph import Joint
-from autopar.ir.layout.spec import Factor, MeshShape, ShardingSpec
+from autopar.ir.layout.spec import MeshShape
 from autopar.ir.strategies import Degrees
 from autopar.job.hardware.cluster import Cluster
 from autopar.plan import Plan
 from autopar.plan.options import Options
 from autopar.planner import cuts
 from autopar.planner.budget import BudgetSearch, Candidate
-from autopar.planner.constraints import Constraints, DeviceBudget, Storage, match_pins
+from autopar.planner.constraints import Constraints, DeviceBudget, Storage
 from autopar.planner.describe import describe
 from autopar.planner.formulation import Formulation
+from autopar.planner.pins import match_pins
 from autopar.planner.pricing import MIB, Pricing
 from autopar.planner.simulator import first_rank
 from autopar.planner.stored import decided, keep_pricing, pricing_for, store
@@ -87,11 +88,11 @@ class Task:
     def formulate(self, arrangement: Arrangement) -> BudgetSearch:
         grid, options = arrangement.grid, replace(self.options, strategy=arrangement.degrees or self.options.strategy)
         self.progress("Listing options")
-        pins = self._pins(grid)
+        pins = match_pins(self.joint, options.pins, grid, strict=not self.storage)
         pricing = pricing_for(self.joint, self.cluster, grid, options, pins, self.storage)
         space, chunks = pricing.space, self._chunks(pricing, arrangement, options)
         device = DeviceBudget(self.cluster.device_type, self.budget, is_shared=bool(self.reserved_bytes))
-        constraints = Constraints(space, options, pins, self.storage, device)
+        constraints = Constraints(space, options, self.storage, device)
         if self.like is not None:
             _split_draws_alike(constraints, space, *decided(*self.like, options))
         if self.given:
@@ -109,7 +110,7 @@ class Task:
         for code in candidate.simulator.code.codes:
             verify(code)
         mesh = grid.mesh if self.options.searches_mesh else self.mesh
-        decisions = store(search.model.space, candidate.simulator.decisions, self._pins(grid))
+        decisions = store(search.model.space, candidate.simulator.decisions)
         if self.joint.packings:
             decisions["widths"] = [self.joint.hints[packing.width] for packing in self.joint.packings]
         keep_pricing(self.joint, search.model.pricing)
@@ -118,16 +119,6 @@ class Task:
             cluster=self.cluster.with_shape(mesh), strategy=str(self.options.strategy), budget=self.budget,
             settings=self.options.settings, decisions=decisions, status=status, gap=gap,
         )  # fmt: skip
-
-    def _pins(self, grid: Grid) -> dict[str, ShardingSpec]:
-        """Pins name the mesh's axes, which come after the stages'."""
-
-        def shifted(spec: ShardingSpec) -> ShardingSpec:
-            return ShardingSpec(tuple(tuple(Factor(n, tuple(a + 1 for a in axes)) for n, axes in d) for d in spec.dims))
-
-        mesh = grid.ranks[grid.is_staged :]
-        pins = match_pins(self.joint, self.options.pins, mesh, strict=not self.storage)
-        return {name: shifted(spec) for name, spec in pins.items()} if grid.is_staged else pins
 
     def _chunks(self, pricing: Pricing, arrangement: Arrangement, options: Options) -> Chunks:
         space, stages = pricing.space, arrangement.grid.stages

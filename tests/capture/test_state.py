@@ -226,6 +226,7 @@ def _reads(self, x):
     [
         (lambda m: setattr(m, "temperature", 0.5), "temperature changed from 1.0 to 0.5"),
         (lambda m: setattr(m, "gain", 2), "gain was set"),
+        (lambda m: (delattr(m, "unread"), setattr(m, "gain", 2)), "gain was set"),
         (lambda m: setattr(m.drop, "p", 0.3), "drop.p changed from 0.1 to 0.3"),
         (lambda m: m.config.sizes.__setitem__(0, 9), "config.sizes changed from [1, 2] to [9, 2]"),
         (lambda m: m.eval(), "drop.training changed from True to False"),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import operator
 import reprlib
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from collections.abc import Set as AbstractSet
 from functools import cache, partial
 from itertools import chain, compress, count, islice, repeat
@@ -56,7 +56,7 @@ class Guards:
         """Their code and default arguments count."""
         self.fixed: list[Callable[[], Any]] = []
         """Probes whose result must stay the very same object."""
-        self.namespaces: list[Mapping[str, Any]] = []
+        self.namespaces: list[dict[str, Any]] = []
         """These must gain none of ``names``."""
         self.names: AbstractSet[str] = frozenset()
         self._labels: dict[int, str] = {}
@@ -75,7 +75,7 @@ class Guards:
         self._lengths = list(map(len, self.containers))
         self._views = [*self.containers, *(each.values() for each in self.containers if isinstance(each, dict))]
         self._keys = list(map(frozenset, self.namespaces))
-        self._key_counts = list(map(len, self._keys))
+        self._extents = self._extents_now()
         self._identities = self._fixed()
         found = self._look()
         self._tensor_places = [index for index, value in enumerate(found) if isinstance(value, Tensor)]
@@ -139,10 +139,13 @@ class Guards:
         groups = chain(map(operator.call, *self._items), self._views)
         return [*map(operator.call, self.probes), *chain.from_iterable(groups)]
 
+    def _extents_now(self) -> tuple[list[int], list[Any]]:
+        """The namespaces' lengths and last keys. One that has gained a name and lost another is as long as before."""
+        return list(map(len, self.namespaces)), list(map(next, map(reversed, self.namespaces), repeat(None)))
+
     def _gained_name(self) -> str | None:
-        counts = list(map(len, self.namespaces))
-        if counts != self._key_counts:
-            for i in compress(count(), map(operator.ne, counts, self._key_counts)):
+        if (now := self._extents_now()) != self._extents:
+            for i in compress(count(), map(operator.ne, zip(*now, strict=True), zip(*self._extents, strict=True))):
                 for name in self.names & (self.namespaces[i].keys() - self._keys[i]):
                     return _path(self._label(self.namespaces[i]), name)
         return None

@@ -29,7 +29,7 @@ class Simulator:
     """For the first rank of every stage."""
 
     def __init__(self, pricing: Pricing, target: Target, decisions: Decisions, options: Options) -> None:
-        self._pricing, self._target, self._options = pricing, target, options
+        self.pricing, self._target, self._options = pricing, target, options
         self.decisions, self.code = decisions, make_code(target, decisions, options.backend)
 
     def memory(self, hints: Hints, reserved_bytes: int) -> Memory:
@@ -38,4 +38,4 @@ class Simulator:
 
     @cached_property
     def timing(self) -> Timing:
-        return Timing(self._pricing, self._target, self.decisions, self.code, self._options)
+        return Timing(self.pricing, self._target, self.decisions, self.code, self._options)

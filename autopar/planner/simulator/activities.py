@@ -10,7 +10,7 @@ import torch
 
 from autopar.codegen.accumulate import adding_products, products_add
 from autopar.codegen.buckets import early_gathers
-from autopar.codegen.code import CallCode, Instruction, Resharding
+from autopar.codegen.code import CallCode, Code, Instruction, Resharding
 from autopar.codegen.lower import Target
 from autopar.codegen.wiring import carried_values
 from autopar.ir.graph import TensorMeta
@@ -60,15 +60,7 @@ class Activities:
         self.queues = [Counter[str]() for _ in range(self._stages)]
         """The seconds of those, by the fields of ``UpdateTimes``."""
         for chunk, own in code.chunks.items():
-            self._chunk, self._stage = chunk, chunk % self._stages
-            self._early = set() if options.cuda_graphs else set(early_gathers(target, own.segments[0]))
-            count = self._space.grid.microbatches
-            self._added = {s for *_, s in adding_products(own, count > 1)} if products_add(options, count) else set()
-            for segment in own.segments:
-                self._phase = "forward" if segment.kind == "forward" else "backward"
-                for each in segment.instructions:
-                    self._add(self.early[self._stage] if each in self._early else self.of[segment.kind, chunk], each)
-                self.of[segment.kind, chunk] += self._messages(segment.kind, chunk)
+            self._add_chunk(target, chunk, own)
         self.once: list[Activity] = []
         """What all stages do together in each call."""
         self._stage, self._phase, self._repeats["always"] = self._stages - 1, "forward", calls
@@ -97,6 +89,17 @@ class Activities:
                     time_s += state.gradient / bandwidth
                 time_s += 0 if parameter in self.queued[stage] else max(times[1:] if cluster.overlap else [times.cores])
         return time_s
+
+    def _add_chunk(self, target: Target, chunk: int, own: Code) -> None:
+        self._chunk, self._stage = chunk, chunk % self._stages
+        options, count = self._options, self._space.grid.microbatches
+        self._early = set() if options.cuda_graphs else set(early_gathers(target, own.segments[0]))
+        self._added = {s for *_, s in adding_products(own, count > 1)} if products_add(options, count) else set()
+        for segment in own.segments:
+            self._phase = "forward" if segment.kind == "forward" else "backward"
+            for each in segment.instructions:
+                self._add(self.early[self._stage] if each in self._early else self.of[segment.kind, chunk], each)
+            self.of[segment.kind, chunk] += self._messages(segment.kind, chunk)
 
     def _add(self, found: list[Activity], instruction: Instruction) -> None:
         for activity in self._of(instruction):
