@@ -89,6 +89,9 @@ def test_ranks_get_their_own_rows_of_the_inputs_that_hold_rows():
     assert rows == RowRange(4, 3, 7)
     assert own["x"].tolist() == [[4, 5, 6], [11, 12, 13]] and own["y"].tolist() == [4, 5, 6]
     assert own["mask"].shape == (7,) and own["scale"].shape == (3,)
+    inputs = {"input_ids": torch.zeros(3, 4), "pixel_values": torch.arange(6), "position_ids": torch.zeros(3, 3, 4)}
+    own, _ = own_inputs(nn.Identity(), inputs, 1, 2, None)
+    assert own["pixel_values"].tolist() == [2, 3, 4, 5] and own["position_ids"].shape == (3, 2, 4)
 
 
 @pytest.mark.parametrize("arrange", [lambda t: t, lambda t: t.flatten(), lambda t: t.T.flatten()])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -12,7 +11,9 @@ from torch import Tensor, nn
 
 from autopar.frontends.api import as_arguments
 from autopar.frontends.check.differences import distance
+from autopar.frontends.integrations.huggingface.inputs import input_hints
 from autopar.ir import tree
+from autopar.runtime.batch.spec import InputRoles, RankInputs
 
 
 class RowRange(NamedTuple):
@@ -38,19 +39,18 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
 def own_inputs(
     module: nn.Module, inputs: Any, rank: int, ranks: int, batch_dims: Mapping[str, int | None] | None
 ) -> tuple[Any, RowRange]:
-    """What one rank passes under ``batch="local"``. Where the rows do not divide, the last ranks get more."""
-    args, kwargs = as_arguments(inputs)
-    names = [*inspect.signature(module.forward).parameters, *map(str, range(len(args)))]
-    tensors = dict(named_tensors({**dict(zip(names, args, strict=False)), **kwargs}))
-    given = batch_dims or {}
-    dims = {path: given.get(path, given.get(path.partition(".")[0], 0)) for path, t in tensors.items() if t.ndim}
-    total = next((tensors[path].shape[dim] for path, dim in dims.items() if dim is not None), 0)
+    """What one rank passes under ``batch="local"``. Where the rows do not divide, the last ranks get more.
+
+    An input with a count of its own, such as pictures' patches, is cut in proportion to the rows.
+    """
+    leaves, structure = tree.flatten(as_arguments(inputs))
+    roles = InputRoles(module, input_hints(module), batch_dims)
+    spec = roles.infer(tree.input_names(module.forward, structure), [RankInputs(tuple(x.shape for x in leaves))])
+    total, pieces = spec.counts[0], {}
     start, end = total * rank // ranks, total * (rank + 1) // ranks
-    pieces = {
-        id(tensors[path]): tensors[path].narrow(dim, start, end - start).clone()
-        for path, dim in dims.items()
-        if dim is not None and tensors[path].shape[dim] == total
-    }
+    for index, dim in (spec.dims | spec.ragged_dims).items():
+        first, last = (leaves[index].shape[dim] * row // total for row in (start, end))
+        pieces[id(leaves[index])] = leaves[index].narrow(dim, first, last - first).clone()
     return map_tensors(lambda tensor: pieces.get(id(tensor), tensor), inputs), RowRange(start, end - start, total)
 
 

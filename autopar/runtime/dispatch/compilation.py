@@ -201,9 +201,11 @@ class Compilations:
         if self._is_minor(entry) and any(map(calls.has_forward_hooks, module.modules())):
             return RunAsPython("It has hooks.", warns=False)
         # Compiling would take the stand-ins over as the model's own, wherever in the model they are.
-        is_lent = calls.in_functional_call()
-        parameters = (self._context.model if is_lent else module).parameters()
-        if not all(isinstance(each, nn.Parameter) and (masters.is_claimed(each) or not is_lent) for each in parameters):
+        has_stand_ins = calls.in_functional_call()
+        parameters = (self._context.model if has_stand_ins else module).parameters()
+        if not all(
+            isinstance(each, nn.Parameter) and (masters.is_claimed(each) or not has_stand_ins) for each in parameters
+        ):
             return RunAsPython(f"{name} is called with other tensors in place of its parameters.")
         return None if current else self.history.objection(entry)
 
