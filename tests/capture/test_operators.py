@@ -8,6 +8,7 @@ from torch import nn
 
 from autopar import TraceError
 from autopar.ir import tree
+from autopar.ops.rules import has_rule
 from tests.capture.replay import assert_matches, trace_of
 from tests.capture.small import Small, rows
 from tests.operator_samples import samples_of
@@ -66,3 +67,24 @@ def test_torchs_own_samples_match_or_are_refused():
         except TraceError:
             refused.append(op.name)
     assert len(matched) > 500 and len(refused) < 25, refused
+
+
+def test_operators_that_are_recorded_as_others_need_no_rule():
+    def forward(self, x):
+        ids, p = torch.tensor([1, 0]), x.sigmoid().detach()
+        made = [
+            torch.zeros_like(x),
+            torch.ones(6),
+            torch.empty(6).zero_(),
+            torch.scalar_tensor(2.0),
+            p.clone().fill_(2),
+        ]
+        made += [torch.rand(6, generator=None), torch.randint(3, (6,), generator=None), p.clone().fill_(p[0, 0])]
+        made += [p.bernoulli(), p.clone().bernoulli_(0.5), torch.normal(p, p), torch.normal(p, 1.0)]
+        made += [p.clone().normal_(), p.clone().uniform_(), p.clone().exponential_()]
+        x = torch.ops.aten._unsafe_view(self.linear(x), (-1, 1, 6)).squeeze(1)[None].squeeze().reshape(x.shape)
+        x = torch.ops.aten._unsafe_index_put(x, [ids], torch.ops.aten._unsafe_index(x, [ids]))
+        return torch.ops.aten.alias(x) * sum(made)
+
+    calls = (node for node in trace_of(Small(forward), rows()).joint.graph.nodes if node.op == "call_function")
+    assert not [node.target for node in calls if not has_rule(node.target)]

@@ -51,16 +51,14 @@ def pointwise():
     for name in [*activations.split(), "tanh", "sigmoid"]:
         yield record(getattr(F, name), t(5))
     yield record(F.prelu, t(3, 2), t(2))
-    yield record(lambda x: (aten.fill(x, 2), aten.fill(x, x[0, 0]), aten.zero(x)), t(3, 2).detach())
     yield record(torch._standard_gamma, unit(5))
 
 
 def random():
     x = unit(7, 2).detach()
     yield record(torch.native_dropout, t(7, 2), 0.5, True)
-    yield record(lambda: (torch.bernoulli(x), aten.bernoulli.p(x, 0.5), aten.bernoulli.Tensor(x, x), torch.poisson(x)))
-    yield record(lambda: (torch.normal(x, 1.0), torch.normal(0.0, x), torch.normal(x, x), torch.binomial(x, x)))
-    for op in (aten.normal_functional, aten.uniform, aten.exponential, aten.cauchy, aten.log_normal, aten.random):
+    yield record(lambda: (torch.poisson(x), torch.binomial(x, x)))
+    for op in (aten.cauchy, aten.log_normal, aten.random):
         yield record(op, x)
     yield record(lambda: (aten.geometric(x, 0.5), aten.random.to(x, 4), getattr(aten.random, "from")(x, 1, 4)))
     yield record(torch.multinomial, unit(7, 4).detach(), 2)
@@ -68,16 +66,12 @@ def random():
 
 def factories():
     size = (7, 4)
-    yield record(lambda: (torch.full(size, 2.0), torch.zeros(size), torch.ones(size), torch.empty(size)))
-    for extra in ({}, {"generator": None}):
-        yield record(torch.rand, size, **extra) + record(torch.randn, size, **extra)
-        yield record(torch.randint, 3, size, **extra) + record(torch.randint, 1, 3, size, **extra)
-    yield record(lambda: (torch.normal(0.0, 1.0, size), torch.randperm(7), torch.scalar_tensor(2.0)))
+    yield record(lambda: (torch.full(size, 2.0), torch.rand(size), torch.randn(size)))
+    yield record(torch.randint, 3, size) + record(torch.randint, 1, 3, size)
+    yield record(lambda: (torch.normal(0.0, 1.0, size), torch.randperm(7)))
     yield record(lambda: (torch.arange(7), torch.arange(1, 7), torch.arange(1, 7, 2), torch.eye(3), torch.eye(3, 4)))
     yield record(lambda: (torch.linspace(0, 1, 5), torch.logspace(0, 1, 5)))
-    yield record(
-        lambda: (torch.tril_indices(3, 3), torch.triu_indices(3, 3), aten.lift_fresh_copy(torch.tensor([1, 2])))
-    )
+    yield record(lambda: (torch.tril_indices(3, 3), torch.triu_indices(3, 3)))
 
 
 def matmul():
@@ -120,9 +114,9 @@ def views():
         ((0, 4), (2, 0)),
     ]:
         yield record(aten.view, t(*before), after)
-    yield record(aten._unsafe_view, t(7, 2), (14,)) + direct(aten.reshape.default, t(7, 2), [14])
-    yield record(lambda x: (x.squeeze(), x.squeeze(0), x.squeeze((0, 1)), x.unsqueeze(-1)), t(2, 1, 7))
-    yield record(lambda x: (x.permute(2, 0, -2), x.transpose(0, -1), x[0].t(), aten.alias(x), x.detach()), t(2, 3, 7))
+    yield record(aten.view, t(7, 2), (14,))
+    yield record(lambda x: (x.view(2, 7), x.unsqueeze(-1)), t(2, 1, 7))
+    yield record(lambda x: (x.permute(2, 0, -2), x.transpose(0, -1), x[0].t()), t(2, 3, 7))
     yield record(lambda x: (x.expand(2, -1, 7), x.repeat(2, 3, 1), x.repeat(1, 7)), t(3, 1))
     yield record(lambda x: (x.flip(0), x.roll(1, -1), x.roll(2), x.tril(), x.triu(1)), t(2, 3, 3))
     yield record(lambda x: torch.view_as_real(torch.view_as_complex(x).conj() * 2j), t(7, 2))
@@ -214,8 +208,8 @@ def embedding():
 
 def indexing():
     yield record(lambda x, i, j: (x[i], x[:, j], x[i, :, j], x[:, i, j]), t(3, 3, 3), ids(6, 7, 1) - 3, ids(3, 2))
-    yield record(aten._unsafe_index, t(3, 4), [ids(3, 7)]) + record(aten.index, t(3, 4), [torch.arange(3) > 0])
-    yield record(aten._unsafe_index_put, t(5, 2).detach(), [ids(5, 7)], t(2).detach(), True)
+    yield record(aten.index, t(3, 4), [ids(3, 7)]) + record(aten.index, t(3, 4), [torch.arange(3) > 0])
+    yield record(aten.index_put, t(5, 2).detach(), [ids(5, 7)], t(2).detach(), True)
     yield record(aten.index_put, t(7, 5), [None, torch.tensor([4, 1])], t(7, 1))
     yield record(aten.index_put, t(7, 2, 3).detach(), [mask(7, 2)], t().detach())
     yield record(torch.index_select, t(3, 4), 0, ids(3, 7))

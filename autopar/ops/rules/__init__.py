@@ -1,4 +1,4 @@
-"""Sharding rules, a file per operator family."""
+"""Sharding rules, a file per operator family. Operators that tracing always records as others have none."""
 
 from __future__ import annotations
 

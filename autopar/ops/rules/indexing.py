@@ -73,7 +73,7 @@ def _piece(local: Local, dim: int, trailing: int) -> list[Size] | None:
     return [local.offset(INDEXED), local.call.operands[0].shape[dim], trailing]
 
 
-@rule(*ops("index.Tensor _unsafe_index.Tensor"))
+@rule(aten.index.Tensor)
 def index(call: Call) -> Rule:
     if any(meta.dtype in MASKS for meta in call.operands[1:]):
         return Rule(unsplit(call))
@@ -86,7 +86,7 @@ def index(call: Call) -> Rule:
     return Rule(([base, *indices], [selected]), contiguous=[INDEXED], linear=[[0]], local=local_call, reads="result")
 
 
-@rule(*ops("index_put _unsafe_index_put"))
+@rule(aten.index_put.default)
 def index_put(call: Call) -> Rule:
     if any(meta.dtype in MASKS for meta in call.operands[1:-1]):
         return Rule(unsplit(call))

@@ -24,12 +24,10 @@ from autopar.ops.rules.letters import (
 from autopar.ops.rules.rule import Call, Rule, rule
 
 UNTAGGED = ops(
-    """_to_copy fill.Scalar fill.Tensor zero masked_fill.Tensor floor_divide floor_divide.Scalar complex polar
-    rsub.Tensor gelu hardswish hardswish_backward hardsigmoid_backward hardtanh_backward leaky_relu_backward
-    elu_backward softplus_backward mish_backward softshrink_backward hardshrink_backward _prelu_kernel
-    _prelu_kernel_backward native_dropout_backward
-    bernoulli bernoulli.p bernoulli.Tensor native_dropout normal_functional normal.Tensor_float normal.float_Tensor
-    normal.Tensor_Tensor uniform exponential geometric cauchy log_normal poisson binomial random random.from random.to
+    """_to_copy masked_fill.Tensor floor_divide floor_divide.Scalar complex polar rsub.Tensor gelu hardswish
+    hardswish_backward hardsigmoid_backward hardtanh_backward leaky_relu_backward elu_backward softplus_backward
+    mish_backward softshrink_backward hardshrink_backward _prelu_kernel _prelu_kernel_backward
+    native_dropout native_dropout_backward geometric cauchy log_normal poisson binomial random random.from random.to
     _standard_gamma _standard_gamma_grad"""
 )
 SUMS = set(ops("add.Tensor sub.Tensor rsub.Tensor"))

@@ -95,9 +95,8 @@ def _same_elements(operand: Dims, out: Dims, local: Any = None) -> Rule:
     return Rule(([operand], [out]), linear=[[0]], view="same", local=local)
 
 
-@rule(*ops("view _unsafe_view reshape squeeze squeeze.dim squeeze.dims"))
+@rule(aten.view.default)
 def reshape(call: Call) -> Rule:
-    # A squeeze runs as a reshape too: it must keep a dimension of which a rank holds one element.
     before, after = call.operands[0].shape, result(call).shape
     letters = Rule(unsplit(call)) if 0 in before else refinement(before, after)
     return replace(letters, linear=[[0]], view="same", local=_reshape_locally)
@@ -107,12 +106,6 @@ def reshape(call: Call) -> Rule:
 def unsqueeze(call: Call) -> Rule:
     dims = free(result(call).shape)
     return _same_elements(without(dims, [argument(call, "dim")]), dims)
-
-
-@rule(*ops("alias detach lift_fresh"))
-def alias(call: Call) -> Rule:
-    dims = free(result(call).shape)
-    return _same_elements(dims, dims)
 
 
 @rule(*ops("permute transpose.int t"))
