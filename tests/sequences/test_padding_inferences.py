@@ -93,6 +93,13 @@ PADDED = {
         lambda scores, mask: hide_keys(scores + torch.zeros(12, 12).masked_fill(past().T == 0, -1e12).T, mask)
     ),
     "stored hidden keys": ByHand(Stored(lambda scores, bias: scores + bias[:12], [-1e12] * 3 + [0.0] * 13)),
+    "a mask of exponentials": ByHand(lambda scores, mask: hide_keys(scores - (40 - 40 * past()).exp(), mask)),
+    "a mask of powers": ByHand(lambda scores, mask: hide_keys(scores - (900 - 900 * past()) ** 4, mask)),
+    "a mask of two tensors": ByHand(lambda scores, mask: hide_keys(scores - (x := 2e4 - 2e4 * past()) * x * 9, mask)),
+    "a mask that a layer weighs": ByHand(
+        lambda scores, mask: hide_keys(scores - 1 / (past() * scores.detach().abs()), mask)
+    ),
+    "stored integers": ByHand(Stored(torch.add, ((past(torch.long) - 1) * 10**12).tolist())),
     "a mask of integers": ByHand(lambda scores, mask: hide_keys(scores + (past(torch.long) - 1) * 10**12, mask)),
 }
 

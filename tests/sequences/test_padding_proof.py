@@ -112,6 +112,9 @@ HARMFUL = {
     "division by the mask": lambda m, h, mask, y: m.loss(h / mask[..., None], y),
     "mixed rows": lambda m, h, mask, y: m.loss(h + h.flip(0), y),
     "mean of rows": lambda m, h, mask, y: m.loss(h - h.mean(0), y),
+    "positions within features": lambda m, h, mask, y: h[..., :2].mT.flatten(1),
+    "rows within positions": lambda m, h, mask, y: h.transpose(0, 1).flatten(),
+    "convolution without a gradient": lambda m, h, mask, y: torch.no_grad()(convolve)(m, h, 1),
     "only in backward": lambda m, h, mask, y: m.loss(Centred.apply(h), y),
 }
 

@@ -28,7 +28,8 @@ from autopar.passes.editor import is_backward
 from autopar.passes.patterns import match
 from autopar.space.factors import Factors
 from autopar.space.nodes import Nodes, Op, Value
-from autopar.space.padding.marks import SOFTMAXES, hiding_flags, keeps_places, other_masks, scores_of
+from autopar.space.padding.magnitudes import hiding_flags, keeps_places, other_masks
+from autopar.space.padding.marks import SOFTMAXES, scores_of
 from autopar.space.padding.mixing import CONVOLUTIONS, MIXING, Results, looks_back
 from autopar.space.padding.ranges import (
     ANY,
@@ -143,7 +144,10 @@ def _across_rows(nodes: Nodes, factors: Factors, regions: Regions) -> Iterator[O
 
 def _can_be_cut(value: Value, axes: Sequence[PaddedAxis], factors: Factors, rows: Size) -> bool:
     """Whether each row's own part of an output is the start of what the row has in each dimension."""
-    return not axes or (factors.rows_in(value, rows) is not None and all(axis.outer in (1, rows) for axis in axes))
+    if not axes or (place := factors.rows_in(value, rows)) is None:
+        return not axes
+    dim, outer, inner = place
+    return all((x.outer, outer) == (rows, 1) if x.dim == dim and inner != 1 else x.outer == 1 for x in axes)
 
 
 def _with_first_keys(

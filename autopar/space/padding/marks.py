@@ -2,40 +2,30 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterator, Sequence
-from itertools import filterfalse
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
-from autopar.ir.graph import Joint, TensorMeta
-from autopar.ir.layout.sizes import Shape, divide
+from autopar.ir.graph import Joint
 from autopar.ir.packing import Mark, Pick
 from autopar.ops.kernels.attention import attention
 from autopar.ops.kernels.head import head_loss
 from autopar.ops.kernels.losses import pick
 from autopar.ops.kernels.scores import token_scores
-from autopar.ops.rules.letters import aten, ops
+from autopar.ops.rules.letters import aten
 from autopar.passes.attention import settings_of
-from autopar.passes.editor import is_backward, is_dim, value
+from autopar.passes.editor import is_dim, value
 from autopar.passes.masks import HIDDEN_KEY, HIDDEN_QUERY, MaskReader, MaskTerms
 from autopar.passes.patterns import ADD, CAST, CLONE, MUL, SUM, VIEW, Past, behind, match
 from autopar.passes.picks import is_arange
-from autopar.space.padding.ranges import exactly, is_elementwise, name_of
+from autopar.space.padding.magnitudes import BROADCASTS, hiding_flags
+from autopar.space.padding.ranges import exactly
 
 SOFTMAXES = (aten._softmax.default, aten._safe_softmax.default)
-_BROADCASTS = (VIEW, aten.unsqueeze.default, aten.expand.default)
-_CARRIERS = (*_BROADCASTS, aten.squeeze.dim, CLONE, CAST)
+_CARRIERS = (*BROADCASTS, aten.squeeze.dim, CLONE, CAST)
 _NEGATIONS = (aten.logical_not.default, aten.bitwise_not.default)
-_FLOORS = (aten.maximum.default, aten.clamp_min.default, aten.clamp.default)
-_LOGS = ops("log log2 log10")
-_DIVISORS = {aten.reciprocal.default: 0, aten.div.Tensor: 1}
-_HUGE = 3e4
-"""Two such numbers outweigh the least that hides a score."""
-_ADDED = {**dict.fromkeys(ops("mm bmm embedding"), 0), **dict.fromkeys(ops("addmm baddbmm"), 1)}
-"""How many of a layer's first operands are added to it. The layers themselves are taken to hide nothing."""
 _TARGETS = {head_loss: 3, token_scores: 3, pick: 1}
 """Where each loss takes its labels."""
 _SHIFTED = (aten.slice.Tensor, (aten.constant_pad_nd.default, "input", [0, "shift"], "fill"), "dim", "shift", "_")
@@ -156,111 +146,6 @@ def scores_of(call: Any) -> fx.Node | None:
         return call.args[0]
     mask = settings_of(call).mask if call.target is attention else None
     return mask if mask is not None and value(mask).dtype != torch.bool else None
-
-
-def keeps_places(node: Any) -> bool:
-    return hasattr(node.target, "overloadpacket") and (is_elementwise(node) or node.target in _BROADCASTS)
-
-
-def hiding_flags(scores: fx.Node, hides: Callable[[Any], bool]) -> Iterator[tuple[fx.Node, bool]]:
-    """The flags by which scores are hidden, each with the value that leaves a score as it is."""
-    return filter(None, (_flag_of(node, hides) for node in _terms_of(scores, hides) if keeps_places(node)))
-
-
-def other_masks(joint: Joint, scores: fx.Node, hides: Callable[[Any], bool]) -> list[fx.Node]:
-    """What may hide scores without such a flag, as a stored causal mask does. A query may then see only padding."""
-
-    def is_mask(node: fx.Node) -> bool:
-        if source := joint.sources.get(node):
-            is_learnt = source.kind == "parameter" and source.requires_grad
-            return value(node).dtype.is_floating_point and not is_learnt and not _is_factor(node, value(scores).shape)
-        divisor = node.args[_DIVISORS[node.target]] if node.target in _DIVISORS else None
-        by_key = isinstance(divisor, fx.Node) and value(divisor).shape[-1:] == value(scores).shape[-1:]
-        return node.target in _LOGS or _magnitude(node, hides) >= _HUGE or (by_key and not _has_product(node))
-
-    def may_hide(node: fx.Node) -> bool:
-        if keeps_places(node):
-            return node.target not in _FLOORS and not _flag_of(node, hides) and is_mask(node)
-        return any(map(is_mask, _reached(node, operands)))
-
-    def operands(node: fx.Node) -> list[fx.Node]:
-        return [x for x in _floats(node)[: _ADDED.get(node.target)] if x not in terms]
-
-    terms = dict.fromkeys(_terms_of(scores, hides))
-    return list(filter(may_hide, terms))
-
-
-def _magnitude(node: Any, hides: Callable[[Any], bool]) -> float:
-    """The largest number that a call brings in, times what it scales unless a flag accounts for that."""
-    is_scaled = keeps_places(node) or not node.all_input_nodes or node.target is aten.constant_pad_nd.default
-    if not is_scaled or node.target in _BROADCASTS:
-        return 1
-    numbers = (abs(x) for x in (*node.args, *node.kwargs.values()) if isinstance(x, int | float))
-    largest = max(numbers, default=1)
-    if len(node.all_input_nodes) == 1 and keeps_places(node) and name_of(node) in ("mul", "div"):
-        factor = largest if name_of(node) == "mul" else 1 / largest if largest else math.inf
-        scaled = behind(node.all_input_nodes[0], *_CARRIERS)
-        is_flagged = keeps_places(scaled) and _flag_of(scaled, hides)
-        return factor if is_flagged else factor * max(_magnitude(scaled, hides), 1)
-    return largest
-
-
-def _has_product(node: fx.Node) -> bool:
-    return any(each.target in _ADDED for each in _reached(node, _floats))
-
-
-def _is_factor(stored: fx.Node, scores: Shape) -> bool:
-    """Whether it is a slope for each head, or one number that only scales products."""
-    sizes = [size for size in value(stored).shape if size != 1]
-    if sizes:
-        return len(sizes) == 1 < len(scores) - 1 and sizes[0] != scores[-1] and divide(scores[-3], sizes[0]) is not None
-
-    def forward(node: fx.Node) -> Iterator[fx.Node]:
-        return filterfalse(is_backward, node.users)
-
-    def scales(user: fx.Node) -> bool:
-        if keeps_places(user) and name_of(user) in ("mul", "div") and len(user.all_input_nodes) > 1:
-            return _has_product(user)
-        return keeps_places(user) and len(user.all_input_nodes) == 1 and all(map(scales, forward(user)))
-
-    return all(map(scales, forward(stored)))
-
-
-def _flag_of(node: Any, hides: Callable[[Any], bool]) -> tuple[fx.Node, bool] | None:
-    name, args = name_of(node), node.args
-    if name == "where" and any(map(hides, args[1:])):
-        return args[0], not hides(args[1])
-    if name == "masked_fill" and hides(args[2]):
-        return args[1], False
-    return (args[hides(args[0])], False) if name == "mul" and any(map(hides, args)) else None
-
-
-def _terms_of(scores: fx.Node, hides: Callable[[Any], bool]) -> Iterator[fx.Node]:
-    """What goes into the scores place by place, but for the flags and their low numbers."""
-
-    def operands(node: fx.Node) -> list[fx.Node]:
-        if not keeps_places(node):
-            return []
-        flag = _flag_of(node, hides)
-        numbers = (x for x in node.all_input_nodes if value(x).dtype != torch.bool)
-        return [x for x in numbers if not ((flag or node.target in _FLOORS) and (hides(x) or x in (flag or ())))]
-
-    return _reached(scores, operands)
-
-
-def _reached(start: fx.Node, operands: Callable[[fx.Node], list[fx.Node]]) -> Iterator[fx.Node]:
-    pending, seen = [start], set()
-    while pending:
-        if (node := pending.pop()) not in seen:
-            seen.add(node)
-            yield node
-            pending += operands(node)
-
-
-def _floats(node: fx.Node) -> list[fx.Node]:
-    return [
-        x for x in node.all_input_nodes if isinstance(meta := value(x), TensorMeta) and meta.dtype.is_floating_point
-    ]
 
 
 def _is_low(argument: Any) -> bool:

@@ -243,6 +243,7 @@ def looks_back(op: Op) -> bool:
     reach = argument(call, "dilation")[0] * (argument(call, "weight").shape[2] - 1)
     length = argument(call, "input").shape[2] + padding - reach
     cuts: Any = [(user, aten.slice.Tensor, user) for user in op.node.users]
+    cuts += [(op.node, None, None) for read in op.result.reads if read.reader is None and not read.views]
     if call.target is aten.convolution_backward.default:
         spread = op.operands[0].node
         cuts = [(spread, aten.slice_backward.default, next(iter(spread.args), None))]

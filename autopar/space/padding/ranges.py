@@ -221,8 +221,9 @@ def is_finite(call: Call, ranges: Sequence[Range], in_tail: Sequence[bool]) -> b
     name, first = name_of(call), ranges[0]
     if name in _NEEDS_DIVISOR:
         return not in_tail[-1] or bool(_arguments(call, ranges)[name != "reciprocal"].truth)
-    if name == "pow" and isinstance(exponent := call.args[1], int | float):
-        return (exponent >= 1 and exponent % 1 == 0) or exponent == 0 or below(0, first.low)
+    if name == "pow":
+        base, exponent = _arguments(call, ranges)
+        return (exponent.is_constant and exponent.low >= 0 and exponent.low % 1 == 0) or below(0, base.low)
     if name in _NEEDS_POSITIVE:
         return below(-1 if name == "log1p" else 0, first.low)
     if name in ("embedding", "gather", "index_select"):

@@ -20,7 +20,8 @@ from autopar.passes.editor import is_dim, value
 from autopar.passes.masks import HIDDEN_KEY, MaskTerms
 from autopar.space.nodes import Op, Value
 from autopar.space.padding.facts import PackableCall, Scores, TokenFacts, Tokens
-from autopar.space.padding.marks import SOFTMAXES, hiding_flags, other_masks, scores_of, terms_of_groups
+from autopar.space.padding.magnitudes import hiding_flags, other_masks
+from autopar.space.padding.marks import SOFTMAXES, scores_of, terms_of_groups
 from autopar.space.padding.mixing import softmax_along
 from autopar.space.padding.ranges import ANY, FLAG, ZERO, exactly, join
 from autopar.space.padding.regions import (
