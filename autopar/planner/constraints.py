@@ -135,7 +135,7 @@ class Constraints:
             keeps: tuple[bool, ...] = (not is_released,)
         else:
             keeps = (False, True) if is_read_in_backward or space.grid.microbatches > 1 else (meta.ndim < 2,)
-        may_keep_cast = not (is_released or is_narrowed) and self._may_keep_cast(stored, meta.dtype)
+        may_keep_cast = not (is_released or is_narrowed) and self._may_keep_cast(stored, meta)
         policies, finest = [], max(len(storage.split_axes) for storage in layouts)
         for keep, offload, storage in product(keeps, reversed(offloads), layouts):
             is_copied = not storage.is_replicated or offload or stored != meta.dtype
@@ -162,9 +162,12 @@ class Constraints:
         ways = (Residency(*flags) for flags in product((False, may_stream), (False, may_keep), (False, is_summed)))
         return [way for way in ways if way.streams or is_summed]
 
-    def _may_keep_cast(self, stored: torch.dtype, used: torch.dtype) -> bool:
-        """Stages read the masters, as float8 gathers do. On a CPU the cast is nothing beside the products."""
-        is_cast = stored is torch.float32 and used in (torch.bfloat16, torch.float16)
+    def _may_keep_cast(self, stored: torch.dtype, used: TensorMeta) -> bool:
+        """Stages read the masters, as float8 gathers do. On a CPU the cast is nothing beside the products.
+
+        Looking after a vector's copy would cost the host more than its cast costs the device.
+        """
+        is_cast = stored is torch.float32 and used.dtype in (torch.bfloat16, torch.float16) and used.ndim > 1
         return is_cast and not (self._space.grid.is_staged or self._device.is_shared or self._device.type == "cpu")
 
     def suits(self, storage: ShardingSpec, in_use: ShardingSpec) -> bool:

@@ -98,9 +98,10 @@ def test_a_hosts_ranks_share_its_memorys_bandwidth():
 def test_copies_in_16_bits_last_where_there_is_room():
     options = {"precision": "bf16", "offload": False, "accumulation": 4, "microbatches": 1, "recompute": False}
     roomy = solve(layers(), "h100:1", **options)
-    assert all(param.residency.keeps_copy for param in roomy.params.values())
+    assert all(param.residency.keeps_copy == (len(param.shape) > 1) for param in roomy.params.values())
     tight = solve(layers(), "h100:1", memory=roomy.peak_memory - 2 * LAYER, **options)
-    assert not all(param.residency.keeps_copy for param in tight.params.values()) and tight.step_time > roomy.step_time
+    kept = [sum(param.residency.keeps_copy for param in plan.params.values()) for plan in (tight, roomy)]
+    assert kept[0] < kept[1] and tight.step_time > roomy.step_time
 
 
 def test_a_given_plan_is_held_to_the_budget():

@@ -98,6 +98,13 @@ def is_lent(shard: Tensor) -> bool:
     return type(shard) is not Tensor or torch._C._storage_Use_Count(shard.untyped_storage()._cdata) > 2
 
 
+def clones_of(tensors: list[Tensor]) -> Sequence[Tensor]:
+    """Gradients are many, and the host makes them all in one call."""
+    if {x.dtype for x in tensors} <= {torch.float32, torch.bfloat16, torch.float16}:
+        return torch._foreach_mul(tensors, 1)
+    return [x.clone() for x in tensors]
+
+
 def norms_of(tensors: Sequence[Tensor], order: float = 2.0) -> Sequence[Tensor]:
     """The norm of each, in at least 32 bits. They share a dtype and a device."""
     dtype = torch.promote_types(tensors[0].dtype, torch.float32)

@@ -126,6 +126,7 @@ class _Entrance:
 
     def __init__(self, segment: Replayable, padded: Collection[str] | None) -> None:
         self.segment, self._padded = segment, padded
+        self._ignored = segment.parameters.union(padded or ())
         self.scripts: dict[Any, _Script] = {}
         """Of the calls that begin with this segment."""
 
@@ -144,10 +145,7 @@ class _Entrance:
         pool = _pools.get(device) or _pools.setdefault(device, Pool(device))
         if pool.user() is not None or is_observed() or cuda.is_current_stream_capturing():
             return None
-        shapes = (
-            _kernel_settings(),
-            *[form_of(key, value) for key, value in state.items() if key not in (self._padded or ())],
-        )
+        shapes = _kernel_settings(), *[form_of(key, value) for key, value in state.items() if key not in self._ignored]
         script = self.scripts.get(shapes)
         if script is None:
             if len(self.scripts) >= _MAX_COUNTED_SHAPES:

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from autopar.base.compat.tensors import copy_each_
+from autopar.base.compat.tensors import clones_of
 from autopar.codegen.replay.segment import WarmUp, callable_of, form_of, is_size
 from autopar.codegen.replay.tape import Pool, Tape
 from autopar.ir.interpret import map_instances
@@ -107,10 +107,7 @@ class Recording:
         for _, cell in self.output_cells:
             cell.value = None
         if self.handed_out:
-            sources = list(self.handed_out.values())
-            copies = [torch.empty_like(source) for source in sources]
-            copy_each_(copies, sources)
-            state.update(zip(self.handed_out, copies, strict=True))
+            state.update(zip(self.handed_out, clones_of(list(self.handed_out.values())), strict=True))
 
 
 class CallRecorder:
