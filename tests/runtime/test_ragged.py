@@ -223,6 +223,27 @@ def test_local_python_gives_what_ddp_would():
     assert_sharded(model)
 
 
+class Counting(nn.Linear):
+    _ddp_params_and_buffers_to_ignore = ("own",)
+
+    def __init__(self):
+        super().__init__(4, 4)
+        self.own, self.seen = nn.Buffer(torch.zeros(())), nn.Buffer(torch.zeros(()))
+        self.edges = nn.Buffer(torch.eye(2).to_sparse())
+
+    def forward(self, x):
+        self.own += x.sum().item()
+        self.seen += x.sum()
+        return super().forward(self.edges @ x).sum()
+
+
+@ranks(2)
+def test_local_python_shares_the_buffers_that_ddp_would():
+    model, rank = compiled(Counting(), batch="local", fallback="local"), dist.get_rank()
+    model(torch.full((2, 4), 1.0 + rank)).backward()
+    assert (model.own, model.seen) == (8 + 8 * rank, 8)
+
+
 @ranks(2)
 def test_local_python_costs_one_ranks_work():
     plain, model = twins(Wandering(), batch="local", fallback="local")

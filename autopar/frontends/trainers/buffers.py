@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from autopar.job.comm import agreement
 from autopar.job.comm.communicator import Comm
 from autopar.runtime.dispatch.redirect import context_of
+from autopar.state.parameters.adoption import synchronised_buffers
 
 
 class BufferSync:
@@ -28,11 +29,9 @@ class BufferSync:
 
 
 def _broadcast(model: nn.Module, comm: Comm) -> None:
-    ignored = getattr(model, "_ddp_params_and_buffers_to_ignore", ())
     groups: dict[torch.dtype, list[Tensor]] = defaultdict(list)
-    for name, buffer in model.named_buffers():
-        if name not in ignored and buffer.layout is torch.strided:
-            groups[buffer.dtype].append(buffer.data)
+    for buffer in synchronised_buffers(model):
+        groups[buffer.dtype].append(buffer.data)
     if not groups:
         return
     sizes = [[buffer.numel() for buffer in group] for group in groups.values()]

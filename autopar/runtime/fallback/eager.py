@@ -28,6 +28,7 @@ from autopar.runtime.fallback.generators import one_random_stream
 from autopar.runtime.fallback.local import LocalGatherer, ShardServer
 from autopar.runtime.fallback.memory import MemoryMeter
 from autopar.runtime.fallback.tracking import RowPlace, RowTracker
+from autopar.state.parameters.adoption import synchronised_buffers
 
 _KEEPING = ("ddp", "zero1", "zero2")
 """The strategies that keep a weight whole from forward to backward."""
@@ -113,7 +114,7 @@ class Fallback:
     def locally(self, part: ModelPart, gatherer: LocalGatherer) -> Iterator[None]:
         """In here ranks go their own ways. Afterwards they have the first one's buffers, as under DDP."""
         context, stopped = self.context, None
-        buffers = [(buffer, version_of(buffer)) for buffer in context.model.buffers() if not buffer.is_inference()]
+        buffers = [(x, version_of(x)) for x in synchronised_buffers(context.model) if not x.is_inference()]
         try:
             with _on_all_ranks(context):
                 if gatherer.is_alone and torch.is_grad_enabled():

@@ -24,6 +24,7 @@ from autopar.runtime.context import ModelContext, ModelPart
 from autopar.runtime.fallback import frames
 from autopar.runtime.fallback.gathered import Gatherer, Gatherers
 from autopar.state.parameters import masters
+from autopar.state.parameters.adoption import synchronised_buffers
 from autopar.state.parameters.gradients import accumulate_for_others, finish_all
 from autopar.state.parameters.precision import python_dtype
 
@@ -107,7 +108,7 @@ class ShardServer:
     def serve(self, turn: TurnRequest) -> None:
         with frames.RUNTIME, frames.unobserved(), torch.inference_mode(False), torch.no_grad():
             if turn.need == TurnKind.BUFFERS:
-                for buffer in (buffer for buffer in self._context.model.buffers() if not buffer.is_inference()):
+                for buffer in (x for x in synchronised_buffers(self._context.model) if not x.is_inference()):
                     buffer.data.copy_(self._comm.broadcast(buffer.clone(memory_format=torch.contiguous_format)))
             elif turn.need in (TurnKind.EVALUATION, TurnKind.CALL):
                 self.prepare()

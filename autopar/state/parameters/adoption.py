@@ -111,6 +111,12 @@ def adopt_buffers(model: nn.Module, comm: Comm) -> None:
         holder[key] = done.get(id(old), (old, old))[1]
 
 
+def synchronised_buffers(model: nn.Module) -> list[Tensor]:
+    """Those that keep getting the first rank's values, as under DDP."""
+    ignored = getattr(model, "_ddp_params_and_buffers_to_ignore", ())
+    return [x for name, x in model.named_buffers() if name not in ignored and x.layout is torch.strided]
+
+
 def _adopted(old: Tensor, comm: Comm, is_buffer: bool, is_empty: bool) -> Tensor:
     """A buffer moves to the mesh's device, and an attribute stays on its own. One that is right already is kept."""
     new = masters.stored(old, comm, False) if is_empty else _first_ranks(old, comm)
