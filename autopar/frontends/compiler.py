@@ -42,7 +42,7 @@ from autopar.job.comm.communicator import Comm
 from autopar.passes import optimize
 from autopar.plan import Plan
 from autopar.plan.options import Options
-from autopar.planner.constraints import PinError
+from autopar.planner.pins import PinError
 from autopar.runtime.batch import distributed
 from autopar.runtime.batch.packing import is_blind, spans_of
 from autopar.runtime.batch.sample import repeated

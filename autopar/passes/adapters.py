@@ -54,7 +54,7 @@ def fuse_adapters(editor: Editor) -> None:
 
 
 def _is_up_projection(up: Any) -> bool:
-    if (down := up.args[0]).target is not _MM:
+    if (down := up.args[0]).target is not _MM or not value(up).dtype.is_floating_point:
         return False
     sizes = (*value(down.args[1]).shape, value(up).shape[1])
     return all(isinstance(size, int) for size in sizes) and _NARROWER * sizes[1] <= min(sizes[::2])

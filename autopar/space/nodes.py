@@ -22,7 +22,6 @@ from autopar.ops.rules.options import Operator
 from autopar.ops.rules.rule import Call
 
 MAX_NODES = 1_000_000
-replace = map_instances
 
 
 @dataclass(frozen=True)

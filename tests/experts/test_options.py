@@ -8,6 +8,7 @@ import torch
 
 import autopar
 from autopar.ir.graph import TensorMeta
+from autopar.ir.interpret import map_instances
 from autopar.ir.layout.spec import pieces
 from autopar.job.comm.communicator import Comm
 from autopar.ops.kernels.experts import gates, rounds
@@ -17,7 +18,7 @@ from autopar.ops.rules.algorithm import PartResult, RuntimeArg
 from autopar.ops.rules.options import Operator
 from autopar.ops.rules.rank import expand
 from autopar.ops.rules.rule import Call
-from autopar.space.nodes import Slot, replace
+from autopar.space.nodes import Slot
 from tests.experts import layers
 from tests.ranks import on_ranks
 
@@ -31,7 +32,7 @@ CASES = [
 
 
 def _operator(target, args, results):
-    metas = replace([*args], torch.Tensor, lambda x: TensorMeta(tuple(x.shape), x.dtype))
+    metas = map_instances([*args], torch.Tensor, lambda x: TensorMeta(tuple(x.shape), x.dtype))
     operands = tuple(meta for meta in metas if isinstance(meta, TensorMeta))
     call = Call(
         target,
@@ -59,14 +60,14 @@ def _run(operator, option, comm, args, memo=None):
     if memo:
         inputs[1] = memo
     numbers = iter(range(len(inputs)))
-    template = replace(tuple(args), torch.Tensor, lambda _: Slot(next(numbers)))
+    template = map_instances(tuple(args), torch.Tensor, lambda _: Slot(next(numbers)))
     expansion, made = expand(operator.view(option, comm.shape, comm.coordinate, template), comm.device), []
 
     def fetch(item):
         return comm if item is RuntimeArg.COMM else inputs[item.index] if isinstance(item, Slot) else made[item.number]
 
     for part in expansion.parts:
-        result = part.function(*replace(part.args, (Slot, PartResult, RuntimeArg), fetch))
+        result = part.function(*map_instances(part.args, (Slot, PartResult, RuntimeArg), fetch))
         made += result if part.returns_sequence else [result]
     return [result and made[result.number] for result in expansion.results]
 

@@ -59,6 +59,11 @@ def test_llama_is_fused_at_every_length():
         assert "random" not in node.meta
 
 
+def test_narrow_products_of_integers_are_no_adapter():
+    down, up = torch.randint(3, (16, 2)), torch.randint(3, (2, 16))
+    checked(lambda x: x * ((x > 0).long() @ down @ up * 0.5), (3, 16))
+
+
 def test_padding_shares_key_heads():
     padding = torch.ones(3, 7, dtype=torch.long)
     padding[0, :2] = padding[1, 5:] = 0

@@ -12,6 +12,7 @@ from torch import fx
 
 from autopar.ir.cleanup import remove_dead, restore_contract
 from autopar.ir.graph import Joint, Source, TensorMeta
+from autopar.ir.interpret import map_instances
 from autopar.ir.layout.sizes import Shape, Size, divide, evaluate, product
 from autopar.ir.packing import ROW_GROUPS, Packing
 from autopar.ir.trace import Trace
@@ -22,7 +23,7 @@ from autopar.ops.kernels.scans import SCANS
 from autopar.ops.rules.letters import aten, parameters
 from autopar.passes.attention import settings_of
 from autopar.passes.editor import InsertionPoint, value
-from autopar.space.nodes import Op, Value, replace
+from autopar.space.nodes import Op, Value
 from autopar.space.padding.facts import PackableCall, Tokens
 from autopar.space.padding.marks import Marks
 from autopar.space.padding.regions import SHAPES, PaddedAxis
@@ -272,7 +273,7 @@ def _number(number: Any, dtype: torch.dtype) -> Any:
 
 def _set_operands(node: fx.Node, operands: Sequence[fx.Node]) -> None:
     given = iter(operands)
-    node.args, node.kwargs = replace((node.args, node.kwargs), fx.Node, lambda _: next(given))
+    node.args, node.kwargs = map_instances((node.args, node.kwargs), fx.Node, lambda _: next(given))
 
 
 def _set_shape(node: fx.Node) -> None:

@@ -15,12 +15,12 @@ import torch
 from torch import fx
 
 from autopar.ir.graph import TensorMeta
+from autopar.ir.interpret import map_instances
 from autopar.ops.rules.letters import argument, operand_names, positions
 from autopar.ops.rules.losses import MEAN
 from autopar.ops.rules.options import Operator
 from autopar.ops.rules.pointwise import UNTAGGED, is_pointwise
 from autopar.ops.rules.rule import Call
-from autopar.space.nodes import replace
 
 _HIDES = (-(2.0**24), torch.finfo(torch.float16).min)
 """A score counts for nothing in a softmax below the first, where float32 has no fractions left, or at the second."""
@@ -239,7 +239,7 @@ def _arguments(call: Call, ranges: Sequence[Range]) -> list[Range]:
 
 def _folded(call: Call, ranges: Sequence[Range]) -> Range:
     given = iter(ranges)
-    args, kwargs = replace(
+    args, kwargs = map_instances(
         (call.args, dict(call.kwargs)),
         TensorMeta,
         lambda meta: torch.tensor(next(given).low, dtype=meta.dtype, device="cpu"),
