@@ -172,6 +172,7 @@ def train_all_ways(folder):
         model = causal.from_pretrained(name)
     tools.assert_sharded(ours.ref_model)
     tools.assert_sharded(dpo(model).ref_model)
+    assert all(type(parameter) is torch.nn.Parameter for parameter in dpo().ref_model.parameters())
     assert_trains_like(theirs, autopar.attach(ours, **tools.OPTIONS))
 
 
@@ -190,7 +191,7 @@ from transformers.trainer import Trainer
 for is_meta in (True, False):
     model = types.SimpleNamespace(parameters=lambda: [types.SimpleNamespace(is_meta=is_meta)])
     Trainer()._move_model_to_device(model, "cpu")
-assert "torch" not in sys.modules
+assert "torch" not in sys.modules and not any("autopar" in type(finder).__module__ for finder in sys.meta_path)
 """
     paths = {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
     assert subprocess.check_output([sys.executable, "-c", script], env=paths, text=True) == "moved\n"

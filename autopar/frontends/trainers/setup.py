@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -73,6 +74,8 @@ class Setup:
             )
         context = context_of(compiled.module)
         assert context is not None
+        if modeling := sys.modules.get("transformers.modeling_utils"):
+            context.plain_trains.add(modeling.PreTrainedModel.train)
         wanted = parse_options({"outputs": outputs}).outputs
         context.around = TrainerCalls(context, wanted, self.autocast, self.convert_outputs)
         return compiled

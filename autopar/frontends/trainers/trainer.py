@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel, Trainer
+from transformers import Trainer
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINING_ARGS_NAME
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 
@@ -118,7 +118,6 @@ class AttachedTrainer(Trainer):
     def training_step(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
         calls = calls_of(model)
         assert calls is not None
-        context_of(model).plain_trains.add(PreTrainedModel.train)  # type: ignore[union-attr]
         outputs, calls.shares_count = calls.outputs, self.args.average_tokens_across_devices
         if outputs is None and self._reads_only_the_loss(model):
             calls.outputs = ("loss",)
