@@ -1,4 +1,4 @@
-"""Suit glibc's allocator to training on a CPU mesh.
+"""Suit the allocators to a plan: torch's on a GPU, and glibc's on a CPU mesh.
 
 By default glibc returns some freed tensors to the system and keeps others. That serves neither speed nor a budget:
 faulting the returned pages in again can take a third of a step, and the kept ones put resident memory well above what
@@ -14,11 +14,17 @@ import os
 import platform
 from functools import cache
 
+import torch
+
+from autopar.base.compat.memory import expand_segments
+
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _WORTHWHILE_BYTES = 16 << 20
 """A smaller step is not worth changing the process for."""
 _SPARE_FACTOR = 2.5
 """Kept memory fragments, so keeping needs a budget this many times the peak."""
+_CROWDED = 0.8
+"""A plan that takes more of a GPU has no room for the gaps in segments of fixed sizes."""
 _SMALL_BYTES = 64 << 10
 _MAX_HOLES = 2048
 _policy = "default"
@@ -26,6 +32,17 @@ _policy = "default"
 
 class _Mallinfo(ctypes.Structure):
     _fields_ = (("before", ctypes.c_int * 3), ("mapped_blocks", ctypes.c_int), ("after", ctypes.c_int * 6))
+
+
+def suit_device_allocator(peak_bytes: int, device: torch.device) -> None:
+    """Call it with each plan for a GPU that replays no CUDA graphs."""
+    limit_bytes = torch.cuda.get_device_properties(device).total_memory
+    limit_bytes *= torch.cuda.get_per_process_memory_fraction(device)
+    if peak_bytes > _CROWDED * limit_bytes and not os.environ.keys() & {
+        "PYTORCH_ALLOC_CONF",
+        "PYTORCH_CUDA_ALLOC_CONF",
+    }:
+        expand_segments()
 
 
 def suit_host_allocator(peak_bytes: int, budget_bytes: int) -> None:

@@ -18,7 +18,7 @@ from autopar.base.compat import autograd, patches
 from autopar.base.compat.modules import ModuleTree, own_buffers
 from autopar.base.errors import AutoparError
 from autopar.ir.layout.spec import MeshShape
-from autopar.job.allocator import suit_host_allocator
+from autopar.job.allocator import suit_device_allocator, suit_host_allocator
 from autopar.job.comm import agreement
 from autopar.job.comm.communicator import Comm
 from autopar.job.comm.turns import arbiter_of
@@ -128,6 +128,8 @@ class ModelContext:
         self.graphs += compiled.program.graphs
         if self.comm.device.type == "cpu":
             suit_host_allocator(compiled.plan.peak_memory, compiled.plan.budget)
+        elif compiled.plan.host_memory or not compiled.plan.settings.get("cuda_graphs"):
+            suit_device_allocator(compiled.plan.peak_memory, self.comm.device)
         if not name:
             self._warn_of_costly_outputs(compiled)
 
