@@ -222,6 +222,55 @@ def test_a_trainer_adapts_a_quantised_base_from_loading_to_the_merged_export(tmp
     tools.on_job(from_loading_to_export, 2, tmp_path, ["nf4 twice", "int8"])
 
 
+@mock.patch.object(bnb.nn.modules, "has_avx512bf16", lambda: False)
+def use_other_methods(folder):
+    causal, name = transformers.AutoModelForCausalLM, saved(tools.llama(**SIZES), folder)
+    where = {"target_modules": ["k_proj"]}
+
+    def merged(base, config):
+        torch.manual_seed(0)
+        model = peft.get_peft_model(base, copy.copy(config))
+        return model.get_nb_trainable_parameters(), model.merge_and_unload().dequantize()
+
+    for config in (
+        peft.LoraConfig(r=2, init_lora_weights="olora", **where),
+        peft.OFTConfig(oft_block_size=4, init_weights=False, **where),
+        peft.RoadConfig(group_size=8, init_weights=False, **where),
+    ):
+        counts, expected = merged(causal.from_pretrained(name, **quantizing("fp4")), config)
+        with autopar.init_sharded():
+            base = causal.from_pretrained(name, **quantizing("fp4"))
+        own_counts, model = merged(base, config)
+        tools.assert_sharded(model)
+        torch.testing.assert_close(autopar.full_state_dict(model), dict(expected.state_dict()))
+        assert own_counts == counts and not model.is_quantized
+
+
+def test_other_adapters_merge_and_the_base_dequantises_in_shards(tmp_path):
+    tools.on_job(use_other_methods, 2, tmp_path)
+
+
+def load_other_codes(folder):
+    def build(kind):
+        return nn.Sequential(quantized(kind, 64, 8), nn.Linear(8, 8))
+
+    saver, same, other = (autopar.compile(build(kind), **tools.OPTIONS) for kind in ("nf4", "nf4", "fp4"))
+    autopar.save(folder, saver)
+    autopar.load(folder, same)
+    torch.testing.assert_close(autopar.full_state_dict(same), expected := autopar.full_state_dict(saver))
+    for model in (other, build("nf4")):
+        before = autopar.to_global(model[0].weight).clone()
+        with pytest.raises(autopar.CheckpointError, match=r"quantises '0\.weight' otherwise"):
+            autopar.load(folder, model)
+        autopar.load(folder, model, strict=False)
+        assert torch.equal(autopar.to_global(model[0].weight), before)
+        assert torch.equal(autopar.to_global(model[1].weight).cpu(), expected["1.weight"])
+
+
+def test_a_checkpoint_keeps_its_codes_from_a_model_that_would_read_them_otherwise(tmp_path):
+    tools.on_job(load_other_codes, 2, tmp_path)
+
+
 def refuse_and_plan():
     trained = bnb.nn.Linear8bitLt(8, 8, has_fp16_weights=True)
     for layer, kind in ((trained, "Int8Params"), (quantized("nf4", 7, 8), "Params4bit")):

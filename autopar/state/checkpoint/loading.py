@@ -80,7 +80,14 @@ def _complete(checked: CheckedLoad, path: Path, weights: ModelTensors, strict: b
 def check_checkpoint(path: Path, weights: ModelTensors, all_optimizers: list[Optimizer], strict: bool) -> CheckedLoad:
     contents = folder.read_manifest(path)
     checkpoint, keys, records = CheckpointReader(path, contents), contents["model"], contents["optimizers"]
-    stored = {name: checkpoint.source(key) for name, key in keys.items()}
+    encodings = contents.get("encodings", weights.encodings)
+    unlike = {name for name in keys.keys() & weights.persistent if encodings.get(name) != weights.encodings.get(name)}
+    if strict and unlike:
+        raise CheckpointError(
+            f"It quantises {listing(sorted(unlike))} otherwise than the model. Load into a compiled model with the "
+            "same quantization config, or pass strict=False to keep the model's own values of those."
+        )
+    stored = {name: checkpoint.source(key) for name, key in keys.items() if name not in unlike}
     sources = weights.match(stored, optional=() if strict else weights.persistent)
     _check_ties(keys, weights)
     if strict and (surplus := [name for name in keys if name not in weights.persistent]):

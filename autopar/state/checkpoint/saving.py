@@ -140,6 +140,7 @@ def _describe(
             for name, tensor in weights.transient.items()
             if tensor.layout is torch.strided
         },
+        "encodings": weights.encodings,
         "extra_state": {
             name: encode(module.get_extra_state(), f"model/{name}", add)
             for name, module in weights.with_extra_state.items()

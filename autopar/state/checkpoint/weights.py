@@ -14,6 +14,7 @@ from autopar.base.errors import CheckpointError, OptionError
 from autopar.job.comm import agreement
 from autopar.job.comm.communicator import Comm
 from autopar.job.mesh import ranks_of
+from autopar.ops.kernels.quantized import Encoding
 from autopar.state.parameters.parking import refuse_inside_block
 from autopar.state.parameters.unfilled import is_unfilled
 from autopar.state.parameters.wrapper import unwrapped
@@ -52,6 +53,8 @@ class ModelTensors(CheckpointRanks):
         self.persistent: dict[str, Tensor] = {}
         self.transient: dict[str, Tensor] = {}
         self.with_extra_state: dict[str, nn.Module] = {}
+        self.encodings: dict[str, str] = {}
+        """What the bytes of each quantised weight mean."""
         self._visit(model, "")
         self.tensors = self.persistent | self.transient
         self.names = {id(tensor): name for name, tensor in reversed(self.persistent.items())}
@@ -67,6 +70,8 @@ class ModelTensors(CheckpointRanks):
             if tensor is not None:
                 transient = name in transient_buffer_names(module)
                 (self.transient if transient else self.persistent)[prefix + name] = tensor
+        if isinstance(encoding := getattr(vars(module).get("weight_format"), "encoding", None), Encoding):
+            self.encodings[prefix + "weight"] = str(encoding)
         if type(module).get_extra_state is not nn.Module.get_extra_state:
             self.with_extra_state[prefix + "_extra_state"] = module
         for name, child in own_children(module).items():

@@ -8,8 +8,10 @@ from __future__ import annotations
 import functools
 import importlib
 import importlib.util
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from types import MethodType
 from typing import Any
 
@@ -22,6 +24,7 @@ from autopar.base.errors import AutoparError
 from autopar.frontends.integrations.quantized.formats import Bnb4bit, WeightFormat, format_of
 from autopar.job.comm.communicator import Comm
 from autopar.ops.kernels.quantized import Encoding, QuantizedProduct, dequantize
+from autopar.state.parameters.masters import is_offloaded, moved, provisional_spec
 from autopar.state.tensors.interface import to_global
 
 
@@ -83,8 +86,14 @@ def pack_layers(model: nn.Module) -> None:
     for layer in model.modules():
         pack_layer(layer)
     for module in model.modules():
-        if hasattr(type(module), "num_parameters") and any(isinstance(m, QuantizedLinear) for m in module.modules()):
+        if hasattr(type(module), "num_parameters") and packed_layers(module):
             vars(module)["num_parameters"] = MethodType(_count_weights, module)
+            if quantizer := vars(module).get("hf_quantizer"):
+                quantizer._dequantize = _dequantize
+
+
+def packed_layers(model: nn.Module) -> list[QuantizedLinear]:
+    return [layer for layer in model.modules() if isinstance(layer, QuantizedLinear)]
 
 
 def is_torchaos(layer: nn.Module) -> bool:
@@ -138,9 +147,27 @@ def as_in_files(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tenso
 
 def _count_weights(model: Any, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
     """In place of the libraries' ``num_parameters``, which would count bytes. Trainers log flops by it."""
-    layers = [] if only_trainable else [m for m in model.modules() if isinstance(m, QuantizedLinear)]
-    missed = sum(layer.in_features * layer.out_features - layer.weight.numel() for layer in layers)
-    return type(model).num_parameters(model, only_trainable, exclude_embeddings) + missed
+    counted = type(model).num_parameters(model, only_trainable, exclude_embeddings)
+    return counted if only_trainable else counted + _uncounted(model)
+
+
+def _uncounted(model: nn.Module) -> int:
+    return sum(layer.in_features * layer.out_features - layer.weight.numel() for layer in packed_layers(model))
+
+
+def _dequantize(model: Any, dtype: torch.dtype | None = None) -> Any:
+    """For ``model.dequantize()``, whose quantizer knows only its library's own weights. Shards give shards."""
+    for layer in packed_layers(model):
+        values = dequantize(_whole(weight := layer.weight), layer.encoding, dtype or model.dtype)
+        if isinstance(weight, DTensor):
+            comm = Comm.of(weight.device_mesh)
+            values = moved(values, comm, provisional_spec(values.shape, comm.shape), is_offloaded(weight))
+        layer.__class__, layer.weight = nn.Linear, nn.Parameter(values)  # type: ignore[assignment]
+    return model
+
+
+def _whole(weight: Tensor) -> Tensor:
+    return to_global(weight).to(Comm.of(weight.device_mesh).device) if isinstance(weight, DTensor) else weight
 
 
 @contextmanager
@@ -183,23 +210,29 @@ def unpacked(layer: Any, whole: Tensor | None = None) -> Iterator[None]:
 
 @functools.cache
 def _teach_peft() -> None:
-    """LoRA merges into a quantised weight with that weight's own library."""
+    """An adapter merges into a quantised weight with that weight's own library."""
     if importlib.util.find_spec("peft") is None:
         return
+    from peft import PeftModel, tuners
     from peft.tuners.lora import model, torchao
 
     def dispatch(target: Any, adapter_name: str, config: Any, **kwargs: Any) -> Any:
         is_ours = is_torchaos(target.get_base_layer() if hasattr(target, "get_base_layer") else target)
         return (torchao.TorchaoLoraLinear if is_ours else theirs)(target, adapter_name, config=config, **kwargs)
 
+    def count(module: nn.Module) -> tuple[int, int]:
+        trained, total = count_bytes(module)
+        return trained, total + _uncounted(module)
+
     theirs, model.dispatch_torchao = model.dispatch_torchao, dispatch
-    kinds = [torchao.TorchaoLoraLinear]
-    if importlib.util.find_spec("bitsandbytes"):
-        bnb = importlib.import_module("peft.tuners.lora.bnb")
-        kinds += [bnb.Linear4bit, bnb.Linear8bitLt]
+    count_bytes, PeftModel.get_nb_trainable_parameters = PeftModel.get_nb_trainable_parameters, count
+    for file in Path(tuners.__file__).parent.glob("*/bnb.py") if "bitsandbytes" in sys.modules else ():
+        importlib.import_module(f"peft.tuners.{file.parent.name}.bnb")
+    kinds: list[type] = [tuners.tuners_utils.BaseTunerLayer]
     for kind in kinds:
-        for name in ("merge", "unmerge"):
-            setattr(kind, name, _on_unpacked(getattr(kind, name)))
+        kinds += [subclass for subclass in kind.__subclasses__() if subclass not in kinds]
+        for name in vars(kind).keys() & {"merge", "unmerge", "olora_init"}:
+            setattr(kind, name, _on_unpacked(vars(kind)[name]))
 
 
 def _on_unpacked(method: Callable[..., None]) -> Callable[..., None]:
@@ -207,9 +240,7 @@ def _on_unpacked(method: Callable[..., None]) -> Callable[..., None]:
     def wrapper(adapter: Any, *args: Any, **kwargs: Any) -> None:
         if not isinstance(layer := adapter.get_base_layer(), QuantizedLinear):
             return method(adapter, *args, **kwargs)
-        weight = own_parameters(layer)["weight"]
-        device = Comm.of(weight.device_mesh).device if isinstance(weight, DTensor) else weight.device
-        with unpacked(layer, to_global(weight).to(device)):
+        with unpacked(layer, _whole(layer.weight)):
             vars(layer).pop("forward", None)
             method(adapter, *args, **kwargs)
             weight_format: Any = format_of(layer)
