@@ -87,7 +87,7 @@ class PlanChooser:
             options = dataclasses.replace(options, tune=0)  # Layouts are settled, or it is a small part of a step.
         cache = self._cache(joint, request, options, timed_on=options.tune and hardware_key(comm))
         if not (plan := (self._on_first_rank(cache.load) or {}).get("")):
-            plan = own = self._calibrated_plan(joint, request, options)
+            plan = own = planner.with_host_wait(self._calibrated_plan(joint, request, options), options)
             if options.tune:
                 is_open = options.strategy == "auto" and options.plan is None
                 rivals = functools.partial(self._rivals, joint, request, options) if is_open else dict
@@ -216,6 +216,6 @@ class PlanChooser:
                         plans[name] = plan and planner.make_plan(joint, plan.mesh, cluster, given, **arguments)
                     except InfeasibleError:
                         plans[name] = None
-            return plans
+            return {name: plan and planner.with_host_wait(plan, options) for name, plan in plans.items()}
 
         return self._cache(joint, request, dataclasses.replace(options, tune=0), compares=True).through(search)

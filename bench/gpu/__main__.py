@@ -27,7 +27,12 @@ _SMALL: dict[str, Side] = {
     "autopar": ours,
     "autopar eager": partial(ours, backend="eager"),
 }
-_LARGE: dict[str, Side] = {"FSDP2": fsdp2, "FSDP2, Liger": partial(fsdp2, chunks_loss=True), "autopar": ours}
+_LARGE: dict[str, Side] = {
+    "FSDP2": fsdp2,
+    "FSDP2, CUDA graph": partial(fsdp2, graphs=True),
+    "FSDP2, Liger": partial(fsdp2, chunks_loss=True),
+    "autopar": ours,
+}
 SIDES: dict[str, dict[str, Side]] = {
     "llama-8b": _LARGE,
     "llama-8b in 33 GiB": {

@@ -7,12 +7,15 @@ import io
 import pstats
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 import autopar
 from autopar.job.comm.transports import groups
+from autopar.plan.options import Options
+from autopar.planner import with_host_wait
 from bench.gpu.setup import GIB, RANKS, Row, Setup, Step, Turn
 
 Side = Callable[[Setup], Turn]
@@ -45,6 +48,11 @@ def host_profile(work: Callable[[], Any], lines: int = 45) -> list[str]:
     return [line for line in text.getvalue().splitlines() if line.strip()]
 
 
+def _without_links(plan: autopar.Plan, options: Options) -> autopar.Plan:
+    parts = {name: time_s for name, time_s in plan.time_parts.items() if name != "exposed communication"}
+    return with_host_wait(replace(plan, time_parts=parts, step_time=sum(parts.values())), options)
+
+
 def compiled(setup: Setup, budget_gib: float | None = None, **options: Any) -> tuple[Any, Step]:
     options = {"precision": "bf16", "backend": "inductor", "cache": False, **options}
     options |= {"backend": "eager"} if setup.toy else {}
@@ -71,7 +79,7 @@ def ours(setup: Setup, **options: Any) -> Turn:
                 "collectives_host_s": _CLOCK.seconds,
                 "planning_s": plan.solve_seconds,
                 "sent_bytes": plan.comm_bytes,
-                "predicted_alone_s": plan.step_time - plan.time_parts.get("exposed communication", 0),
+                "predicted_alone_s": _without_links(plan, model._context.options).step_time,
                 "time_parts": plan.time_parts,
                 "kernel_times": plan.kernel_times,
                 "corrections": vars(plan.cluster.kernels.corrections),

@@ -1,4 +1,5 @@
 import os
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -7,10 +8,14 @@ import torch.distributed as dist
 from torch import nn
 
 import autopar
+from autopar import planner
 from autopar.codegen.inductor import Region
 from autopar.frontends.measuring import kernels
 from autopar.job.comm.communicator import Comm
 from autopar.job.hardware import calibrate, probes
+from autopar.ops.kernels.attention import backends
+from autopar.ops.kernels.random import seeded
+from autopar.plan.options import parse_options
 from tests.runtime.tools import ranks
 
 aten = torch.ops.aten
@@ -87,6 +92,43 @@ def test_timed_stages_and_recomputation_train_as_one_process_does():
     model(x).sum().backward()
     assert model.plan.stages == 2 and model.plan.cluster.kernels.corrections.matmul != 1
     torch.testing.assert_close([parameter.grad.full_tensor() for parameter in model.parameters()], expected)
+
+
+class Shuffling(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(8, 16)
+
+    def forward(self, tokens):
+        x = self.table(tokens).view(2, 4, 2, 8).transpose(1, 2).contiguous()
+        return nn.functional.scaled_dot_product_attention(x, x.detach(), x.detach(), dropout_p=0.5).sum()
+
+
+@ranks(1)
+def test_draws_and_views_that_copy_are_timed_and_the_rest_keeps_its_price():
+    mesh, tokens, state = autopar.init_mesh(), torch.zeros(2, 4, dtype=torch.long), torch.get_rng_state()
+    with torch.random.fork_rng():
+        model, seen = Shuffling(), []
+    first, second = timing(lambda call: {seeded: 1.0, aten.reshape.default: 100.0}.get(call.func, 1e-5), seen)
+    with first, second, mock.patch.object(backends, "empty_gradient", torch.empty_like):  # As cuDNN lays them out.
+        plan = autopar.solve(model, mesh, (tokens,), cache=False)
+    assert plan.kernel_times["attention"] == pytest.approx(2) and torch.equal(torch.get_rng_state(), state)
+    assert plan.kernel_times["memory"] == pytest.approx(100, rel=1e-4)
+
+
+def test_a_gpu_waits_for_its_host_before_a_step_and_where_that_is_slower():
+    model, options = nn.Sequential(*(nn.Linear(4096, 4096, device="meta") for _ in range(8))), parse_options({})
+    short, long = (autopar.solve(model, "h100:2x1", (torch.empty(n, 4096, device="meta"),)) for n in (2, 2**16))
+    graphed = replace(options, cuda_graphs=True)
+
+    def waits_s(plan, options, issue_s):
+        cluster = replace(plan.cluster, kernels=replace(plan.cluster.kernels, issue_s=issue_s))
+        once = planner.with_host_wait(replace(plan, cluster=cluster), options)
+        assert planner.with_host_wait(once, options) == once and once.step_time == sum(once.time_parts.values())
+        return once.step_time - plan.step_time
+
+    assert 0 < waits_s(long, options, 1e-5) == pytest.approx(waits_s(long, graphed, 1e-5))
+    assert waits_s(short, options, 1e-4) > waits_s(short, graphed, 1e-4) > waits_s(long, graphed, 1e-4)
 
 
 class Checked(nn.Module):

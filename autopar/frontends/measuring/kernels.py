@@ -33,6 +33,7 @@ from autopar.job.comm.communicator import Comm
 from autopar.job.hardware import probes
 from autopar.job.hardware.calibrate import crowding_of
 from autopar.job.hardware.parts import Corrections
+from autopar.ops.kernels.random import seeded
 from autopar.ops.rules.algorithm import RuntimeArg
 from autopar.plan import Plan
 from autopar.plan.options import Options
@@ -86,22 +87,21 @@ def corrections_for(comm: Comm, joint: Joint, plan: Plan, options: Options) -> C
         return Corrections(**factors)
     totals = np.sum(agreement.gather(comm, "timing kernels", own), axis=0)
     for kind, (whole_s, predicted_s, time_s) in zip(factors, totals, strict=True):
-        if time_s:  # What was not timed follows the rest only if that is most of its kind.
-            share_s = predicted_s if 2 * predicted_s > whole_s else whole_s
-            factors[kind] *= float(1 + (time_s * slowdown - predicted_s) / share_s)
+        if time_s and whole_s:  # What was not timed keeps the roofline's time. Other shapes' errors say nothing of it.
+            factors[kind] = float((time_s * slowdown * factors[kind] + whole_s - predicted_s) / whole_s)
     return Corrections(**factors)
 
 
 def _sums(comm: Comm, joint: Joint, plan: Plan, options: Options) -> np.ndarray:
     """For each kind: the predicted seconds of all its kernels, of those that were timed, and the time of these.
 
-    A region's time is shared out as its operators' predictions are.
+    A region's time is shared out as its operators' predictions are. A view that had to copy was predicted to be free.
     """
     coordinate = coordinate_of(comm.index, plan.layout_mesh)
     instructions, pricing = planner.priced_code(joint, plan, options, coordinate, comm.device)
-    walk, kinds = _Walk(joint.hints, comm.device, options.backend == "inductor"), list(vars(Corrections()))
+    walk, kinds = _Walk(joint.hints, comm.device), list(vars(Corrections()))
     with disable_dispatch_modes(), torch.no_grad(), torch.autocast(comm.device.type, enabled=False):
-        calls = list(walk.through(instructions))
+        calls = list(walk.through(instructions, are_fused=options.backend == "inductor" and bool(joint.packings)))
         walk.time()
     torch.cuda.empty_cache()
     sums = np.zeros((len(kinds), 3))
@@ -114,38 +114,44 @@ def _sums(comm: Comm, joint: Joint, plan: Plan, options: Options) -> np.ndarray:
         sums[:, 0] += predicted_s
         if findings and findings.time_s and predicted_s.any():
             sums[:, 1:] += np.outer(predicted_s, [1, findings.time_s / predicted_s.sum()])
+        elif findings and findings.time_s:
+            sums[kinds.index("memory"), 2] += findings.time_s
     return sums
 
 
 class _Walk:
     """Runs each distinct call once, to learn the strides that it hands on. Inductor keeps what it compiles for that."""
 
-    def __init__(self, hints: Hints, device: torch.device, is_fused: bool) -> None:
-        self._hints, self._device, self._is_fused = hints, device, is_fused
+    def __init__(self, hints: Hints, device: torch.device) -> None:
+        self._hints, self._device = hints, device
         self._strides: dict[Register, tuple[int, ...] | None] = {}
         self._unsure: set[Register | None] = set()
         """Results whose strides are not known. A region that reads one would be compiled in vain."""
         self._untimed: dict[_Findings, Callable[[], Callable[[], Any]]] = {}
         self._counts = Counter[_Findings]()
 
-    def through(self, instructions: Sequence[Instruction]) -> Iterator[tuple[Instruction, _Findings | None]]:
-        """Each operator or region, with the findings that will hold its time, if any will."""
+    def through(
+        self, instructions: Sequence[Instruction], are_fused: bool
+    ) -> Iterator[tuple[Instruction, _Findings | None]]:
+        """Each operator or region, with the findings that will hold its time. Light ones lack them if fused."""
         for number, each in enumerate(instructions):
             if each.parts:
                 box = instructions[number - 1]
                 region = replace(each, function=partial(_unboxed, each.function), args=box.args, inputs=box.inputs)
                 is_sure = self._unsure.isdisjoint(region.inputs) and all(map(_can_run, each.parts))
-                findings = self._run(region) if is_sure else None
-                yield from [(each, findings)] if findings else self.through(each.parts)
+                findings = self._run(region, is_timed=True) if is_sure else None
+                yield from [(each, findings)] if findings else self.through(each.parts, are_fused=True)
+            elif each.function is seeded:  # Every seed takes as long.
+                yield each, self._run(replace(each, args=(0, 0, *each.args[2:])), is_timed=True)
             elif each.op and each.option:
-                yield each, self._run(each)
+                yield each, self._run(each, is_timed=each.op.is_heavy or not are_fused)
 
     def time(self) -> None:
         calls = [(prepare, self._counts[findings]) for findings, prepare in self._untimed.items()]
         for findings, time_s in zip(self._untimed, probes.in_turns(calls, self._device), strict=True):
             findings.time_s = time_s
 
-    def _run(self, call: Instruction) -> _Findings | None:
+    def _run(self, call: Instruction, is_timed: bool) -> _Findings | None:
         operands, ops = list(map(self._operand, call.inputs)), [each.op for each in call.parts or [call] if each.op]
         if not _can_run(call) or not all(math.prod(operand.shape) for operand in operands):
             if not call.parts and ("random" in ops[0].node.meta or kernel_kind(ops[0].operator) == "attention"):
@@ -160,7 +166,7 @@ class _Walk:
         self._strides.update((r, own) for r, own in zip(call.outputs, findings.strides, strict=False) if r)
         if findings.is_view and not self._unsure.isdisjoint(call.inputs):
             self._unsure.update(call.outputs)
-        if not findings.strides or findings.is_view or (self._is_fused and not is_heavy and not call.parts):
+        if not findings.strides or findings.is_view or not is_timed:
             return None
         self._counts[findings] += 1
         if findings.time_s is None:
@@ -179,10 +185,10 @@ def _unboxed(region: Any, *args: Any) -> Any:
 
 
 def _can_run(call: Instruction) -> bool:
-    """Not what communicates, draws or is the user's; nor what reads indices, whose values decide its time."""
+    """Not what communicates or is the user's; nor what reads indices, whose values decide its time."""
     if call.work or needs_host(call) or not any(call.outputs):
         return False
-    if call.op and ("random" in call.op.node.meta or _TRUSTING.search(str(call.op.node.target))):
+    if call.op and _TRUSTING.search(str(call.op.node.target)):
         return False
     are_plain = all(x.dtype.is_floating_point or x.dtype is torch.bool for x in call.inputs)
     return are_plain and not any(isinstance(argument, RuntimeArg) for argument in call.args)
