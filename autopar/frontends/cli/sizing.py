@@ -8,9 +8,8 @@ import os
 import re
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
 from torch import nn
 
 import autopar
@@ -21,6 +20,7 @@ from autopar.frontends.cli.console import Result, logger
 from autopar.frontends.cli.models import compile_options, model_source
 from autopar.frontends.cli.planning import check_targets, ctrl_c_ends_at_once
 from autopar.frontends.cli.source import Loaded
+from autopar.ir import tree
 from autopar.job.hardware.cluster import Cluster, likely_shapes, with_network
 from autopar.plan import Plan
 from autopar.plan.options import Options, parse_options
@@ -188,7 +188,8 @@ class _SizeSearch:
         return len(needs) == 3 and needs[2] > 0.8 * needs[0]
 
     def require_varying(self, flag: str, *jobs: Job) -> None:
-        if len({_shapes(self.load(job).batch(0)) for job in jobs}) == 1:
+        inputs = (tree.flatten(self.load(job).batch(0))[0] for job in jobs)
+        if len({tuple(leaf.shape for leaf in leaves) for leaves in inputs}) == 1:
             raise OptionError(
                 f"The inputs of {self._args.model} do not depend on --{flag}, so there is no largest. "
                 "Give both --batch and --seq, or leave the device count out."
@@ -232,8 +233,3 @@ def _state_bytes(module: nn.Module, options: Options) -> int:
         return round(parameter.numel() * stored * (1 + parameter.requires_grad * (1 + options.optimizer_states)))
 
     return sum(map(size, module.parameters()))
-
-
-def _shapes(inputs: Any) -> tuple[torch.Size, ...]:
-    leaves = inputs.values() if isinstance(inputs, dict) else inputs
-    return tuple(leaf.shape for leaf in leaves if isinstance(leaf, torch.Tensor))
