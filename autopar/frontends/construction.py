@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import math
+import random
 import threading
 import weakref
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -30,6 +32,7 @@ from autopar.frontends.integrations.quantized.formats import is_of_torchao
 from autopar.frontends.integrations.quantized.layers import pack_layer, pack_layers
 from autopar.job.comm import agreement
 from autopar.job.comm.communicator import Comm
+from autopar.job.generators import one_random_stream
 from autopar.job.mesh import check_mesh, init_mesh
 from autopar.state.checkpoint.shards import fill
 from autopar.state.parameters.masters import check_class, current, stored, succeed
@@ -102,23 +105,20 @@ def _checked_device(device: Any, comm: Comm) -> torch.device:
 
 @contextmanager
 def _first_ranks_generators(comm: Comm) -> Iterator[None]:
-    """Draw from the first rank's streams. A rank that had a stream of its own gets it back, unless the block seeds."""
-    generators = [torch.default_generator]
-    if comm.device.type == "cuda":
-        generators.append(torch.cuda.default_generators[comm.device.index])
-    own = [generator.get_state() for generator in generators]
-    first = comm.broadcast_object(own)
-    for generator, state in zip(generators, first, strict=True):
-        generator.set_state(state)
-    seed = torch.initial_seed()
-    with patch.object(torch, "manual_seed", wraps=torch.manual_seed) as seeding:
-        try:
-            yield
-        finally:
-            is_seeded = seeding.called or torch.initial_seed() != seed
-            for generator, ours, theirs in zip(generators, own, first, strict=True):
-                if not is_seeded and not torch.equal(ours, theirs):
-                    generator.set_state(ours)
+    """A block that seeds a generator also decides how it goes on."""
+
+    def is_seeded(name: str) -> bool:
+        by_torch = torch_seed.called or torch.initial_seed() != seed
+        return {"python": python_seed.called, "numpy": numpy_seed.called}.get(name, by_torch)
+
+    with (
+        patch.object(torch, "manual_seed", wraps=torch.manual_seed) as torch_seed,
+        patch.object(random, "seed", wraps=random.seed) as python_seed,
+        patch.object(np.random, "seed", wraps=np.random.seed) as numpy_seed,
+        one_random_stream(comm, is_seeded),
+    ):
+        seed = torch.initial_seed()
+        yield
 
 
 @contextmanager

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import random
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,28 +16,37 @@ from autopar.job.comm.communicator import Comm
 
 
 @contextmanager
-def one_random_stream(comm: Comm) -> Iterator[None]:
-    """Every rank draws the first rank's random numbers: torch's, Python's and NumPy's."""
-    own = _generator_states(comm.device)
-    code = zlib.crc32(b"".join(np.asarray(part).tobytes() for part in (own[0], own[1][1], *own[2][1:3], *own[3:])))
-    differs = comm.extremes([code]) != ([code], [code])
-    if differs:
-        _set_generator_states(comm.broadcast_object(own), comm.device)
+def one_random_stream(comm: Comm, is_seeded: Callable[[str], bool] = lambda name: False) -> Iterator[None]:
+    """Every rank draws the first rank's random numbers, from the generators "torch", "cuda", "python" and "numpy".
+
+    One that had a stream of its own gets it back afterwards, unless the block has seeded it. The others go on alike.
+    """
+    generators = _generators(comm.device)
+    states = {name: get_state() for name, (get_state, _) in generators.items()}
+    codes = list(map(_code, states.values()))
+    first = comm.broadcast_object(states) if comm.extremes(codes) != (codes, codes) else {}
+    own = [name for name, code in zip(first, codes, strict=False) if _code(first[name]) != code]
+    for name in own:
+        generators[name][1](first[name])
     try:
         yield
     finally:
-        if differs and comm.index:
-            _set_generator_states(own, comm.device)
+        for name in (name for name in own if not is_seeded(name)):
+            generators[name][1](states[name])
 
 
-def _generator_states(device: torch.device) -> list[Any]:
-    on_device = [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
-    return [torch.get_rng_state(), random.getstate(), np.random.get_state(), *on_device]
-
-
-def _set_generator_states(states: list[Any], device: torch.device) -> None:
-    torch.set_rng_state(states[0])
-    random.setstate(states[1])
-    np.random.set_state(states[2])
+def _generators(device: torch.device) -> dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]]:
+    """How to get and how to set the state of each."""
+    found: dict[str, Any] = {
+        "torch": (torch.get_rng_state, torch.set_rng_state),
+        "python": (random.getstate, random.setstate),
+        "numpy": (np.random.get_state, np.random.set_state),
+    }
     if device.type == "cuda":
-        torch.cuda.set_rng_state(states[3], device)
+        found["cuda"] = partial(torch.cuda.get_rng_state, device), partial(torch.cuda.set_rng_state, device=device)
+    return found
+
+
+def _code(state: Any) -> int:
+    parts = state if isinstance(state, tuple) else [state]
+    return zlib.crc32(b"".join(np.asarray(part).tobytes() for part in parts if part is not None))

@@ -163,6 +163,12 @@ def test_ranks_take_the_same_branch_or_say_so():
     dist.all_gather(others, results)
     assert torch.equal(*others) and len(model.plans) == 2
 
+    torch.manual_seed(0)  # Python's generators still differ, and torch's must go on as in one process.
+    model(data(4, 8))
+    after = torch.rand(3)
+    torch.manual_seed(0)
+    torch.rand(()), torch.rand(4)
+    assert torch.equal(after, torch.rand(3))
     model = compiled(Switch(lambda x: x.sum() > 16 * dist.get_rank()))
     model(torch.ones(4, 8))
     with pytest.raises(autopar.RankMismatchError, match=r"calling left.*calling right.*branch"):

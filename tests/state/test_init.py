@@ -1,7 +1,9 @@
 """``init_sharded`` gives the bits of an ordinary build."""
 
 import copy
+import random
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -94,6 +96,13 @@ def on_some_ranks(shape):
         model = nn.Linear(6, 8)
     assert torch.equal(autopar.to_global(model.weight), first.weight) and torch.initial_seed() == dist.get_rank()
 
+    np.random.seed(dist.get_rank())
+    with autopar.init_sharded(mesh):
+        model = nn.ParameterList([torch.from_numpy(np.random.rand(8, 6))])
+        random.seed(7)
+    assert autopar.to_global(model[0]).tolist() == np.random.RandomState(0).rand(8, 6).tolist()
+    assert dist.get_rank() == 0 or np.random.rand() == np.random.RandomState(dist.get_rank()).rand()
+    assert random.random() == random.Random(7).random()
     with autopar.init_sharded(mesh, device="meta", dtype=torch.bfloat16) as built:
         model = nn.Linear(6, 8)
     assert model.weight.is_meta and model.weight.dtype is torch.bfloat16 and built.parameter_count == 56

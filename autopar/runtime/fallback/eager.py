@@ -16,6 +16,7 @@ from autopar.base.compat.tensors import version_of
 from autopar.base.errors import InfeasibleError, OptionError
 from autopar.ir import tree
 from autopar.job.comm import agreement
+from autopar.job.generators import one_random_stream
 from autopar.runtime.batch import distributed
 from autopar.runtime.batch.join import Batch
 from autopar.runtime.batch.rows import Rows, trim
@@ -24,7 +25,6 @@ from autopar.runtime.context import ModelContext, ModelPart
 from autopar.runtime.fallback import frames, gathered
 from autopar.runtime.fallback.collectives import meet_before_collectives
 from autopar.runtime.fallback.escaped import OwnRows, escape
-from autopar.runtime.fallback.generators import one_random_stream
 from autopar.runtime.fallback.local import LocalGatherer, ShardServer
 from autopar.runtime.fallback.memory import MemoryMeter
 from autopar.runtime.fallback.tracking import RowPlace, RowTracker

@@ -11,9 +11,9 @@ import torch
 from autopar.ir import tree
 from autopar.job.comm import agreement
 from autopar.job.comm.turns import TurnKind
+from autopar.job.generators import one_random_stream
 from autopar.runtime.context import ModelPart
 from autopar.runtime.fallback import eager, gathered
-from autopar.runtime.fallback.generators import one_random_stream
 from autopar.runtime.fallback.local import LocalGatherer
 
 _WEIGHTS_SHARE = 0.75
