@@ -112,6 +112,31 @@ def _compiled(model: nn.Module, _: str, is_toy: bool) -> Any:
     return model if is_toy else torch.compile(model)
 
 
+@torch.library.custom_op("bench::dense", mutates_args=())
+def _dense(x: Tensor) -> Tensor:
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+_dense.register_fake(lambda x: x.new_empty(x.shape))
+
+
+class _DenseGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return _dense(grad)
+
+
+def _compiled_flux(model: Any, output: str, is_toy: bool) -> Any:
+    """torch 2.11 crashes if cuDNN's attention gets a slice as its gradient in some blocks and not in others."""
+    for block in model.single_transformer_blocks:
+        block.attn.register_forward_hook(lambda _, __, out: _DenseGradient.apply(out))
+    return _compiled(model, output, is_toy)
+
+
 def _with_kernels(model: Any, _: str, is_toy: bool) -> nn.Module:
     """Liger takes the head and the loss. Inside a compiled block its other kernels would only break the graph."""
     if not is_toy:
@@ -131,7 +156,7 @@ _UNET = _denoiser("UNet2DConditionModel", 16, {"cross_attention_dim": 768}, _TOY
 _BF16, _EAGER = partial(_ours, "bf16"), partial(_ours, "bf16", backend="eager")
 KINDS = {
     "hybrid": Kind(_hybrid, _BF16, _with_kernels, 1.2),
-    "flux": Kind(_FLUX, _BF16, _compiled, 1.1),
+    "flux": Kind(_FLUX, _BF16, _compiled_flux, 1.1),
     "unet": Kind(_UNET, _BF16, _compiled, 1.1),
     "convnext": Kind(_convnext, _BF16, _compiled, 1.0),
     "whisper": Kind(_whisper, _BF16, _compiled, 1.0),

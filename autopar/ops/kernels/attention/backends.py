@@ -119,6 +119,9 @@ def _cudnn_forward(p: AttentionInputs) -> tuple[Any, ...]:
 
 
 def _cudnn_backward(p: AttentionInputs, grad: Tensor, out: Tensor, lse: Tensor) -> Gradients:
+    """torch reuses a kernel whatever the strides of ``grad`` and ``out``, so those must follow from the query's."""
+    order = [*sorted(range(3), key=p.query.stride, reverse=True), 3]
+    grad, out = (x.permute(order).contiguous().movedim([0, 1, 2, 3], order) for x in (grad, out))
     unused = (grad.new_empty((), dtype=torch.int64),) * 2
     d_query, d_key, d_value = aten._scaled_dot_product_cudnn_attention_backward.default(
         grad, p.query, p.key, p.value, out, lse.contiguous().unsqueeze(-1), *_draws(_cudnn_forward, p, unused),
