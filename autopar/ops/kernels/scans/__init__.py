@@ -50,7 +50,7 @@ linear_attention_backward = define(
 )
 
 causal_convolution = define(
-    f"causal_convolution({_CONVOLUTION}) -> Tensor", convolution.forward, lambda x, *_: x.new_empty(x.shape)
+    f"causal_convolution({_CONVOLUTION}) -> Tensor", convolution.forward, lambda x, *_: _like(x)[0], traceable=False
 )
 """Each channel has its own taps, the last for the position itself. They skip positions of another document's number."""
 
@@ -58,6 +58,7 @@ causal_convolution_backward = define(
     f"causal_convolution_backward(Tensor grad, {_CONVOLUTION}) -> (Tensor, Tensor)",
     convolution.backward,
     lambda _grad, x, weight, *_: _like(x, weight),
+    traceable=False,
 )
 
 SCANS = (linear_attention, linear_attention_backward, causal_convolution, causal_convolution_backward)

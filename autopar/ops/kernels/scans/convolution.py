@@ -1,12 +1,15 @@
-"""The short convolution, as a sum of shifted products, which Inductor fuses with the activation after it."""
+"""The short convolution: a Triton kernel where that pays, and else a sum of shifted products."""
 
 from __future__ import annotations
+
+import importlib
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from autopar.ops.kernels.library import wide
+from autopar.ops.kernels.library import triton_kernels, wide
 
 
 def reach(weight: Tensor, dilation: int) -> int:
@@ -37,7 +40,16 @@ def _weighted(shifted: list[Tensor], weight: Tensor) -> Tensor:
     return total.to(shifted[0].dtype).contiguous()
 
 
+def _fused(*tensors: Tensor) -> Any:
+    """Autograd cannot see through the kernel."""
+    is_recorded = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+    is_fused = not is_recorded and triton_kernels(tensors[0])
+    return is_fused and importlib.import_module("autopar.ops.kernels.scans.triton_convolution")
+
+
 def forward(x: Tensor, weight: Tensor, documents: Tensor | None, dilation: int, joins_rows: bool = False) -> Tensor:
+    if kernels := _fused(x, weight):
+        return kernels.convolve(x, None, weight, documents, -dilation, joins_rows)
     distances = range(reach(weight, dilation), -1, -dilation)
     return _weighted(_shifted(x, documents, distances, joins_rows), weight)
 
@@ -45,5 +57,7 @@ def forward(x: Tensor, weight: Tensor, documents: Tensor | None, dilation: int, 
 def backward(
     grad: Tensor, x: Tensor, weight: Tensor, documents: Tensor | None, dilation: int, joins_rows: bool = False
 ) -> tuple[Tensor, Tensor]:
+    if kernels := _fused(grad, x, weight):
+        return kernels.convolve(grad, x, weight, documents, dilation, joins_rows)
     later, x = _shifted(grad, documents, range(-reach(weight, dilation), 1, dilation), joins_rows), x.to(wide(x.dtype))
     return _weighted(later, weight), torch.stack([(each * x).sum((0, 1)) for each in later], 1).to(weight.dtype)
