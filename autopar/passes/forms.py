@@ -265,6 +265,13 @@ def _sliced(node: Any, form: Any) -> Any:
     return moved(form, {_index_of(dim, node): start + step * _index_of(dim, node)}, keeps_entries=False)
 
 
+def _selected(node: Any, form: Any) -> Any:
+    x, dim, at = node.args
+    own, *outer = INDEX[INDEX.index(_index_of(dim, x)) :]
+    is_known = _is_affine(form) and isinstance(at, int) and at >= 0
+    return moved(form, dict(zip((own, *outer), (at, own, *outer), strict=False))) if is_known else None
+
+
 def _indexed(node: Any, form: Any, forms: list[Any]) -> Any:
     """``forms`` are those of the indices."""
     table, shape = node.args[0], value(node).shape
@@ -293,6 +300,7 @@ _REARRANGEMENTS: dict[Any, Callable[..., Any]] = {
     VIEW: _reshaped,
     aten.unsqueeze.default: _reshaped,
     aten.slice.Tensor: _sliced,
+    aten.select.int: _selected,
     aten.cumsum.default: _running_sum,
     aten.tril.default: _triangle,
     aten.triu.default: _triangle,

@@ -15,8 +15,10 @@ from transformers.models.qwen3_5 import modeling_qwen3_5
 
 import autopar
 from autopar.frontends.integrations.huggingface.scans import _place
+from autopar.ops.kernels.attention import attention
 from autopar.ops.kernels.scans import SCANS, causal_convolution, context, linear_attention
 from autopar.ops.rules.letters import argument
+from autopar.passes.attention import settings_of
 from autopar.strategies import manual
 from tests.capture.replay import assert_matches, targets, trace_of
 from tests.ranks import on_ranks
@@ -80,6 +82,12 @@ def test_a_cache_is_filled_and_continued(kind):
             x for x in ("past_key_values", "cache", "cache_params") if x in inspect.signature(model.forward).parameters
         )
         assert all(_calls(assert_matches(model, tokens[:, 5:], **{name: cache})))
+
+
+def test_positions_that_the_model_counts_itself_leave_attention_causal():
+    trace = trace_of(hybrid("qwen3_5_text"), padded_rows()["input_ids"])
+    (settings,) = (settings_of(node) for node in trace.joint.graph.nodes if node.target is attention)
+    assert settings.causal and settings.mask is settings.key_groups is None
 
 
 def _plain(module, name):
