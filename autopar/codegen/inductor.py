@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,8 @@ from autopar.codegen.images import with_channels_last
 from autopar.codegen.region_cache import compile_or_load
 from autopar.ops.kernels.library import TRACEABLE
 from autopar.ops.kernels.tables import table_gradient
+
+aten = torch.ops.aten
 
 Boxed = Callable[[list[Any]], Sequence[Any]]
 """Takes one list of arguments and empties it, so that each is freed after its last use."""
@@ -39,7 +42,7 @@ class _InlineKernels(TorchFunctionMode):
     """Runs our operators' Python kernels in their place, so that Inductor can fuse what is inside."""
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.aten.embedding_dense_backward.default:
+        if func is aten.embedding_dense_backward.default:
             func = table_gradient
         return TRACEABLE.get(func, func)(*args, **(kwargs or {}))
 
@@ -61,6 +64,19 @@ def _sizes(x: Any) -> Sequence[Any]:
 def _kinds(args: list[Any]) -> list[Any]:
     """What a compilation fixes apart from sizes and strides."""
     return [(x.ndim, x.dtype, x.device) if isinstance(x, Tensor) else int if type(x) is int else x for x in args]
+
+
+def _joins_sums(graph: fx.Graph) -> bool:
+    """Whether it concatenates the result of a sum, as for the gradient of an adaptive norm's scales and shifts."""
+    sums: set[fx.Node] = set()
+    for node in graph.nodes:
+        reads_sum = not sums.isdisjoint(node.all_input_nodes)
+        if reads_sum and node.target in (aten.cat.default, aten.stack.default):
+            return True
+        is_weights_gradient = node.target is operator.getitem and "norm_backward" in str(node.args[0]) and node.args[1]
+        if node.target is aten.sum.dim_IntList or is_weights_gradient or (reads_sum and len(node.all_input_nodes) == 1):
+            sums.add(node)
+    return False
 
 
 class Region:
@@ -131,7 +147,7 @@ class Region:
             with _InlineKernels():
                 return with_channels_last(self.graph_module)(*inputs)
 
-        with compiling(mode, deterministic=self._has_replicas):
+        with compiling(mode, self._has_replicas, _joins_sums(self.graph_module.graph)):
             if self._varying:
                 code, _ = compile_boxed(inlined, fakes)
             else:

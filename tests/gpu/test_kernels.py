@@ -98,3 +98,27 @@ def test_fused_pointwise_kernels_match_the_cpu(dtype):
     ]:
         actual = operator(*(a.cuda() if torch.is_tensor(a) else a for a in arguments))
         assert_close(actual, operator(*arguments), check_device=False, **tolerance)
+
+
+def test_cudnns_attention_takes_gradients_in_any_strides():
+    query, key, value, grad = torch.randn(4, 2, 256, 4, 64, device="cuda", dtype=torch.bfloat16).transpose(2, 3)
+    settings = None, 0.0, False, 0.125, False
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        saved = query, key, value, *attention(query, key, value, *settings)
+        grads = grad, grad.contiguous(), F.pad(grad, (0, 64))[..., :64]
+        first, *others = (attention_backward(each, *saved, *settings)[:3] for each in grads)
+    assert_close(others, [first, first], rtol=0.02, atol=0.02)
+
+
+def _modulated(x, table):
+    parts = table.chunk(4)
+    for shift, scale in (parts[:2], parts[2:]):
+        x = x + (F.layer_norm(x, x.shape[-1:]) * (1 + scale) + shift).sin()
+    return x
+
+
+def test_inductor_writes_every_sum_of_a_concatenation():
+    arguments = [torch.randn(rows, 1024, device="cuda", requires_grad=True) for rows in (8192, 4)]
+    function = with_gradients(_modulated)
+    actual = Region(traced(function, arguments), has_replicas=False)([x.detach() for x in arguments])
+    assert_close(list(actual), function(*arguments), rtol=1e-3, atol=0.05)

@@ -22,13 +22,17 @@ def named_source(name: str) -> Any:
 
 
 @contextmanager
-def compiling(fake_mode: Any, deterministic: bool) -> Iterator[None]:
-    """The context of the functions below. Callers check sizes themselves, so the code need not at each call."""
+def compiling(fake_mode: Any, deterministic: bool, joins_sums: bool) -> Iterator[None]:
+    """The context of the functions below. Callers check sizes themselves, so the code need not at each call.
+
+    If Inductor fuses a sum over columns with one over rows, it leaves that sum's part of a concatenation unwritten.
+    """
     from torch._functorch import config
     from torch._guards import TracingContext, tracing
     from torch._inductor import config as inductor_config
 
-    settings = inductor_config.patch(deterministic=deterministic, size_asserts=False, alignment_asserts=False)
+    changes = {"deterministic": deterministic, "size_asserts": False, "alignment_asserts": False}
+    settings = inductor_config.patch(changes | ({"triton.mix_order_reduction": False} if joins_sums else {}))
     # That cache would be keyed on a Python function's name; Inductor's own is keyed on the traced graph.
     with tracing(TracingContext(fake_mode)), config.patch(enable_autograd_cache=False), settings, torch.no_grad():
         yield
