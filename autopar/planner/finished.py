@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from autopar.base.errors import InfeasibleError
@@ -69,11 +70,15 @@ def _as_it_is(
 def with_cuda_graphs(joint: Joint, plan: Plan, memory: Memory, options: Options) -> Plan:
     """``cuda_graphs="auto"`` turns them on where nothing is offloaded, and their memory is to spare.
 
-    A recording cannot start a stage's gathers early, nor add gradients within their products, and packed tokens must
-    be rounded up to fit one. So those replay only where a slow host would not keep up with the kernels.
+    A recording cannot start a stage's gathers early, nor add gradients within their products. Packed tokens must be
+    rounded up to fit one, and gradients that no collective takes must be copied out of it. So those replay only where
+    a slow host would not keep up with the kernels.
     """
     host_share = plan.launches * HOST_S_PER_OPERATOR / max(sum(plan.kernel_times.values()), 1e-9)
-    if (joint.packings or plan.stages > 1 or products_add(options, plan.microbatches)) and host_share < 1:
+    trained = sum(math.prod(each.shape) for each in plan.params.values() if each.trainable)
+    copy_s = 8 * trained / plan.cluster.memory_bandwidth * (math.prod(plan.mesh) == 1)
+    is_hindered = joint.packings or plan.stages > 1 or products_add(options, plan.microbatches)
+    if (is_hindered or copy_s > plan.step_time / 100) and host_share < 1:
         return plan
     fullest = with_graph_pools(memory)
     is_decided = options.cuda_graphs is not None or plan.settings.get("cuda_graphs") is True

@@ -136,6 +136,15 @@ def test_new_prices_leave_the_memory_of_cuda_graphs_as_it_is(cuda_graphs):
     assert plan.memory_parts["CUDA graphs"] and again.memory_curve == plan.memory_curve
 
 
+def test_one_device_replays_only_if_its_host_would_lag():
+    def work(joint, mesh, cluster, options, **names):
+        return planner.make_plan(joint, mesh, cluster, options, can_replay=True, **names).settings.get("cuda_graphs")
+
+    for sizes, is_replayed in (((64, 256, 256), True), ((2048, 8192, 8192), False)):
+        model, inputs = mlp(*sizes)
+        assert (on_trace(model, "h100:1", inputs, {"precision": "bf16"}, work) is True) == is_replayed
+
+
 def test_a_step_of_data_parallelism_by_hand():
     """A rank has 1,000 rows and two weights of a million. A product is 2 GFLOP, or 2 ms, and the first layer's
     input needs no gradient: five products. A weight is 4 MB, or 4 ms. ZeRO-3 gathers both, gathers the second
