@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from torch import Tensor, nn
+from transformers.integrations import hub_kernels
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBlock
 
 import autopar
@@ -143,6 +144,8 @@ def _with_kernels(model: Any, _: str, is_toy: bool) -> nn.Module:
         import fla  # noqa: F401 (without it, transformers would take its slow reference)
         from liger_kernel.transformers import apply_liger_kernel_to_qwen3_5
 
+        # torch 2.11 tells compiled code that it is being exported, and transformers then takes that reference too.
+        hub_kernels.is_torchdynamo_exporting = lambda: False
         apply_liger_kernel_to_qwen3_5(rope=False, rms_norm=False, swiglu=False, model=model)
         for block in model.model.layers:
             block.compile()

@@ -220,7 +220,8 @@ class _ExpertLoad:
         """
         rows, both = self._rows_at(IMBALANCE), self._columns + self._width
         inner = self._width if self._local.call.target is experts else both
-        return 3 * (self._held * self._length * both + rows * inner) + 2 * rows * sum(self._widths[2:])
+        turned = sum(self._length + width for width in self._widths[2:])
+        return 3 * (self._held * self._length * both + rows * inner) + 2 * rows * turned
 
     def multiplying(self, scratch_bytes: Size) -> Work:
         rows, widths, dtype = self._rows_at(IMBALANCE), self._widths, E4M3 if self._in_float8 else self.dtype

@@ -75,7 +75,7 @@ def _scan_work(local: Local) -> Work:
     shared_bytes = places * 2 * vectors * wide_bytes + 4 * traffic[-1].size_bytes if traffic else 0
     return Work(
         flops=_scan_flops(call, places, width),
-        moved_bytes=plain(places * ((3 + 2 * has_beta) * vectors + 2 * state) * dtype.itemsize * passes + shared_bytes),
+        moved_bytes=plain(places * ((4 + 5 * has_beta) * vectors + 2 * state) * dtype.itemsize * passes + shared_bytes),
         dtype=dtype,
         kind="attention",
         kernels=(4 + 3 * has_beta) * passes,
