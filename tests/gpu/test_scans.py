@@ -39,9 +39,7 @@ def test_the_library_equals_the_chunked_form_on_documents(key_heads, width, has_
     assert torch.equal(local.forward(*scan)[0][0, 256:], found[0][0, 256:])
 
 
-@pytest.mark.parametrize(
-    ("is_packed", "joins_rows", "dilation"), [(0, False, 1), (1, False, 2), (1, True, 1)]
-)
+@pytest.mark.parametrize(("is_packed", "joins_rows", "dilation"), [(0, False, 1), (1, False, 2), (1, True, 1)])
 def test_the_convolutions_kernel_equals_the_plain_one(is_packed, joins_rows, dilation):
     torch.manual_seed(0)
     (x, grad), weight = torch.randn(2, 3, 1001, 400)[..., 10:390], torch.randn(380, 4)

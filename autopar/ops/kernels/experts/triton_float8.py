@@ -16,6 +16,10 @@ _SUMMED_TILES = tl.constexpr(32)
 """Hopper's float8 sums keep about 14 bits, so a longer one is added up in parts."""
 PRODUCT = {"ROWS": 128, "COLUMNS": 256, "num_warps": 8, "num_stages": 3}
 """One program's share of a product. It fits the shared memory of every card that has float8."""
+OUTER = dict(PRODUCT)
+TURNED_ROUNDING = 64, 128, 8
+"""The rows, columns and warps of a program that rounds a transposed matrix."""
+TURN_WARPS = 8
 
 
 @triton.jit
@@ -51,21 +55,10 @@ def rounded(x):
     padded = triton.cdiv(length, TILE) * TILE
     values = x.new_empty((count, rows, padded), dtype=torch.float8_e4m3fn)
     scales = x.new_empty((count, rows), dtype=torch.float32)
-    block = min(triton.next_power_of_2(padded), 4096) if x.stride(2) == 1 else TILE
-    height = 4096 // block if x.stride(2) == 1 else 64
-    _round[triton.cdiv(rows, height), count](
-        values,
-        scales,
-        x,
-        rows,
-        length,
-        padded,
-        *x.stride(),
-        height,
-        block,
-        block >= padded,
-        num_warps=height * block // 1024,
-    )
+    block = min(triton.next_power_of_2(padded), 4096)
+    height, block, warps = (4096 // block, block, 4) if x.stride(2) == 1 else TURNED_ROUNDING
+    grid = triton.cdiv(rows, height), count
+    _round[grid](values, scales, x, rows, length, padded, *x.stride(), height, block, block >= padded, num_warps=warps)
     return values, scales
 
 
@@ -165,6 +158,23 @@ def _turn(out, values, tokens, factors, ends, count, padded: tl.constexpr, EXPER
 
 
 @triton.jit
+def _part(left, right, left_step, right_step, first, end):
+    total = tl.zeros([left.shape[0], right.shape[1]], tl.float32)
+    for tile in range(first, tl.minimum(first + _SUMMED_TILES, end)):
+        total = tl.dot(tl.load(left + tile * left_step), tl.load(right + tile * right_step), total)
+    return total
+
+
+@triton.jit
+def _put(out, total, row, column, height, width, ADDS: tl.constexpr):
+    out += row[:, None] * width + column[None, :]
+    is_inside = (row[:, None] < height) & (column[None, :] < width)
+    if ADDS:
+        total += tl.load(out, mask=is_inside).to(tl.float32)
+    tl.store(out, total.to(out.dtype.element_ty), mask=is_inside)
+
+
+@triton.jit
 def _outer(
     out, left, right, common, ends, count, height: tl.constexpr, width: tl.constexpr, ADDS: tl.constexpr,
     EXPERTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -177,20 +187,14 @@ def _outer(
     left_step, right_step = tl.cdiv(height, _TILE) * _TILE * _TILE, tl.cdiv(width, _TILE) * _TILE * _TILE
     by_row = row[:, None] % height * _TILE + tl.arange(0, _TILE)[None, :]
     by_column = column[None, :] % width * _TILE + tl.arange(0, _TILE)[:, None]
-    out += (expert.to(tl.int64) * height + row[:, None]) * width + column[None, :]
-    is_inside = (row[:, None] < height) & (column[None, :] < width)
-    own = tl.sum(tl.where(experts == expert, tiles, 0), 0)
-    for first in range(0, tl.maximum(own, 1), _SUMMED_TILES):
-        total = tl.zeros([ROWS, COLUMNS], tl.float32)
-        for tile in range(before + first, before + tl.minimum(first + _SUMMED_TILES, own)):
-            total = tl.dot(
-                tl.load(left + tile * left_step + by_row), tl.load(right + tile * right_step + by_column), total
-            )
-        total *= tl.load(common + expert)
-        if ADDS or first > 0:
-            tl.debug_barrier()
-            total += tl.load(out, mask=is_inside).to(tl.float32)
-        tl.store(out, total.to(out.dtype.element_ty), mask=is_inside)
+    own, scale = tl.sum(tl.where(experts == expert, tiles, 0), 0), tl.load(common + expert)
+    out += expert.to(tl.int64) * height * width
+    operands = left + by_row, right + by_column, left_step, right_step
+    # Most experts have one part. Apart from the loop, its code needs no registers for what earlier parts stored.
+    _put(out, _part(*operands, before, before + own) * scale, row, column, height, width, ADDS)
+    for first in range(_SUMMED_TILES, own, _SUMMED_TILES):
+        tl.debug_barrier()
+        _put(out, _part(*operands, before + first, before + own) * scale, row, column, height, width, True)
 
 
 def outer(left, right, ends, out, adds):
@@ -202,8 +206,8 @@ def outer(left, right, ends, out, adds):
         padded = rows.values.shape[1]
         turned.append(rows.values.new_empty((tiles, padded, TILE)))
         _turn[(tiles * padded // TILE,)](
-            turned[-1], rows.values, rows.tokens, factors[side:], ends, count, padded, experts, num_warps=8
+            turned[-1], rows.values, rows.tokens, factors[side:], ends, count, padded, experts, num_warps=TURN_WARPS
         )
-    grid = triton.cdiv(height, PRODUCT["ROWS"]) * triton.cdiv(width, PRODUCT["COLUMNS"]), count
-    _outer[grid](out, *turned, common, ends, count, height, width, adds, experts, **PRODUCT)
+    grid = triton.cdiv(height, OUTER["ROWS"]) * triton.cdiv(width, OUTER["COLUMNS"]), count
+    _outer[grid](out, *turned, common, ends, count, height, width, adds, experts, **OUTER)
     return out
