@@ -1,4 +1,4 @@
-"""What a GPU waits for its host, which runs a step's Python ahead of it.
+"""What launching a step costs a GPU: the waits for its host's Python, and the gradients' copies out of CUDA graphs.
 
 The search leaves this out. The host's work is counted in multiples of its time to launch an empty kernel, as profiles
 of ``bench.gpu`` show them.
@@ -6,13 +6,17 @@ of ``bench.gpu`` show them.
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
+
+import torch
 
 from autopar.plan import Plan
 from autopar.plan.options import Options
+from autopar.plan.record import ParamPlan
 from autopar.planner.finished import resolved
 
-HOST_WAIT = "waiting for the host"
+_WAIT, _COPIES = "waiting for the host", "copies from CUDA graphs"
 _BEFORE_CALL, _BEFORE_CALL_PER_PARAMETER = 100, 1.5
 """The meeting, the guards and reading the weights."""
 _PER_GRADIENT, _PER_UPDATE, _PER_COLLECTIVE = 4, 4, 2
@@ -24,14 +28,22 @@ def with_host_wait(plan: Plan, options: Options) -> Plan:
     """The device idles until a step's first kernel, as the loop has read the last loss. Then the slower one counts."""
     if plan.cluster.device_type != "cuda":
         return plan
-    parts = {name: time_s for name, time_s in plan.time_parts.items() if name != HOST_WAIT}
-    trained = sum(param.trainable for param in plan.params.values()) / plan.stages
+    parts = {name: time_s for name, time_s in plan.time_parts.items() if name not in (_WAIT, _COPIES)}
+    gradients = [_local_bytes(param, plan) for param in plan.params.values() if param.trainable]
+    if is_replayed := resolved(options, plan).cuda_graphs:
+        parts[_COPIES] = 2 * options.accumulation * sum(gradients) / plan.stages / plan.cluster.memory_bandwidth
+    trained = len(gradients) / plan.stages
     before = _BEFORE_CALL + _BEFORE_CALL_PER_PARAMETER * len(plan.params)
     collectives = sum(c.count * (plan.microbatches if c.role == "layout change" else 1) for c in plan.collectives)
-    operators = 0 if resolved(options, plan).cuda_graphs else plan.launches * plan.microbatches
+    operators = 0 if is_replayed else plan.launches * plan.microbatches
     launching = (_PER_COLLECTIVE * collectives + _PER_OPERATOR[options.backend] * operators) / plan.stages
     whole = options.accumulation * (before + launching + _PER_GRADIENT * trained) + _PER_UPDATE * trained
     issue_s, device_s = plan.cluster.kernels.issue_s, sum(parts.values())
-    parts[HOST_WAIT] = max(before * issue_s, whole * issue_s - device_s)
+    parts[_WAIT] = max(before * issue_s, whole * issue_s - device_s)
     step_s = sum(parts.values())
     return replace(plan, step_time=step_s, time_parts=parts, bubble=parts.get("bubble", 0) / (step_s or 1))
+
+
+def _local_bytes(param: ParamPlan, plan: Plan) -> float:
+    shards = math.prod(plan.layout_mesh[axis] for axis in param.storage.split_axes)
+    return math.prod(param.shape) * getattr(torch, param.dtype).itemsize / shards

@@ -125,7 +125,8 @@ def test_a_gpu_waits_for_its_host_before_a_step_and_where_that_is_slower():
         cluster = replace(plan.cluster, kernels=replace(plan.cluster.kernels, issue_s=issue_s))
         once = planner.with_host_wait(replace(plan, cluster=cluster), options)
         assert planner.with_host_wait(once, options) == once and once.step_time == sum(once.time_parts.values())
-        return once.step_time - plan.step_time
+        assert ("copies from CUDA graphs" in once.time_parts) == (options is graphed)
+        return once.time_parts["waiting for the host"]
 
     assert 0 < waits_s(long, options, 1e-5) == pytest.approx(waits_s(long, graphed, 1e-5))
     assert waits_s(short, options, 1e-4) > waits_s(short, graphed, 1e-4) > waits_s(long, graphed, 1e-4)
