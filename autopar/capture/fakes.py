@@ -1,7 +1,7 @@
 """The fake results of operators, remembered by the form of their arguments.
 
 A model repeats a few hundred distinct calls many times. torch's own cache of fake calls costs more per hit than all
-the rest of tracing, most of all with symbolic sizes.
+the rest of tracing, and more per entry than the call that it saves.
 """
 
 from __future__ import annotations
@@ -34,14 +34,18 @@ class Form:
     strides: tuple[Any, ...]
 
 
+_STATIC_FORMS: dict[Any, Form] = {}
+_STATIC_RESULTS: dict[Any, Any] = {}
+"""What holds in all traces without symbols. Only torch's own operators are known to depend on their arguments alone."""
+
+
 class Fakes:
     def __init__(self, shape_env: Any, device: torch.device) -> None:
         self.mode = FakeTensorMode(shape_env=shape_env)
-        # With symbols, torch's cache ends with the trace, and an entry costs more to make than the call that it saves.
-        self.mode.cache_enabled &= shape_env is None
-        self.device = device
+        self.mode.cache_enabled = False
+        self.device, self._is_static = device, shape_env is None
         self.made: list[weakref.ref[Tensor]] = []
-        self._forms: dict[Any, Form] = {}
+        self._forms = _STATIC_FORMS if self._is_static else {}
         self._results: dict[Any, Any] = {}
 
     def empty(self, shape: Sequence[Any], dtype: torch.dtype) -> Tensor:
@@ -52,9 +56,10 @@ class Fakes:
     def run(self, target: Any, *args: Any, **kwargs: Any) -> Any:
         """The result of a pure operator. Its tensors share no memory with the operands, not even views."""
         key = (target, self._key(args), tuple(kwargs), self._key(tuple(kwargs.values())), torch.get_default_dtype())
-        if key not in self._results:
-            self._results[key] = self._forms_of(target(*args, **kwargs))
-        return self._make(self._results[key])
+        results = _STATIC_RESULTS if self._is_static and target.namespace == "aten" else self._results
+        if key not in results:
+            results[key] = self._forms_of(target(*args, **kwargs))
+        return self._make(results[key])
 
     def form(self, fake: Any) -> Form:
         return fake.__dict__.get("autopar_form") or self.measure(fake)
@@ -64,7 +69,8 @@ class Fakes:
             raise Refusal("uses a sparse tensor")
         value = meta_of(fake)
         place = tuple(map(expression, (*fake.stride(), fake.storage_offset())))
-        key = (value, place, fake.device, fake.is_conj(), fake.is_neg())
+        memory_bytes = self._is_static and fake.untyped_storage().nbytes()  # ``as_strided`` must stay within it.
+        key = (value, place, memory_bytes, fake.device, fake.is_conj(), fake.is_neg())
         if key not in self._forms:
             with no_dispatch():
                 self._forms[key] = Form(plain_data(fake), fake.device, value, fake.stride())

@@ -159,6 +159,14 @@ class Monitor:
         if self._is_profiling and not self._pauses:
             sys.setprofile(self._on_event)
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self.pause()
+        try:
+            yield
+        finally:
+            self.resume()
+
     def _on_event(self, frame: FrameType, event: str, function: Any) -> None:
         if event == "call":
             if id(frame.f_code) not in self._seen:

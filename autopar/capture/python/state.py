@@ -89,11 +89,8 @@ class PythonState:
         """What a console does with the text is no part of the model."""
         if not self._stand_ins.is_tracing() or not is_console(options.get("file") or sys.stdout):
             return print(*values, **options)
-        self.monitor.pause()
-        try:
+        with self.monitor.paused():
             return print(*values, **options)
-        finally:
-            self.monitor.resume()
 
     def _add_module(self, module: nn.Module, access: Access) -> None:
         attributes = object.__getattribute__(module, "__dict__")
@@ -177,7 +174,8 @@ class PythonState:
 
     def changes(self) -> StateChanges:
         """What forward has written and removed so far, but for torch's own bookkeeping."""
-        found = {holder: holder.changes() for holder in self.reach.holders.values() if holder.may_have_changed()}
+        with self.monitor.paused():
+            found = {holder: holder.changes() for holder in self.reach.holders.values() if holder.may_have_changed()}
         return {holder: parts for holder, parts in found.items() if any(parts)}
 
     def stored(self) -> list[Any]:

@@ -78,7 +78,8 @@ def record(
 
     ``None`` if it asks for either, has parameters, random numbers or a derivative of its own, or mixes rows.
     """
-    with disable_dispatch_modes(), torch.enable_grad(), _ProbeMode(shape_env=(sizes := ShapeEnv())):
+    with disable_dispatch_modes(), torch.enable_grad(), _ProbeMode(shape_env=(sizes := ShapeEnv())) as mode:
+        mode.cache_enabled = False  # Its entries would cost more than the calls, and end with the probe.
         probe = torch.empty(sizes.create_unbacked_symint(), width, dtype=dtype, device=device)
         try:
             with torch.autocast("cuda" if probe.is_cuda else "cpu", enabled=False):
