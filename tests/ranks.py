@@ -12,21 +12,32 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+from torch.distributed.distributed_c10d import _get_default_store
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
+from autopar.job import mesh
 from autopar.job.comm import lanes
 from autopar.job.comm.communicator import Comm
+from autopar.job.comm.transports import watch
 from autopar.job.launch import LocalRanks, run_ranks
+from autopar.runtime.fallback import collectives
 
 # On a GPU, or beside torchao, importing these starts CUDA, which forked ranks could then not use.
 _TRANSFORMERS = ("transformers.modeling_utils", "transformers.generation.utils")
 _TRAINERS = ("transformers.trainer", "peft", "lightning", "trl.trainer.sft_trainer", "diffusers.models.modeling_utils")
 _ON_CPU = (*_TRAINERS, "peft.tuners.lora.bnb")
-_LATE = ("torch.export._trace", "sympy.tensor.tensor", "sympy.physics.units", "pydantic.type_adapter")
+_LATE = (
+    "torch.export._trace",
+    "torch.distributed.tensor.debug",
+    "sympy.tensor.tensor",
+    "sympy.physics.units",
+    "pydantic.type_adapter",
+)
 """What libraries import at their first use."""
 PRELOAD = ("pytest", *_LATE, *(() if find_spec("torchao") else _TRANSFORMERS if torch.cuda.is_available() else _ON_CPU))
 _MAX_FILES = 200
 """Whatever keeps an earlier group keeps its sockets, and a thread that polls them."""
+_MOST_OBJECTS = 100_000
 _idle = {}
 
 
@@ -64,21 +75,16 @@ def forget_plans():
 def spare_the_collector():
     """Every full collection, and trainers ask for many, would walk all that earlier tests have imported and cached."""
     gc.enable()
-    gc.set_threshold(100_000)
+    gc.set_threshold(_MOST_OBJECTS)
     gc.collect()
-    gc.freeze()
-
-
-def _forget_earlier_groups():
-    for clear in (lanes._host.cache_clear, Comm._cache.clear, _clear_sharding_prop_cache):
-        clear()
+    if len(gc.get_objects()) > _MOST_OBJECTS:  # Not always: what is set aside stays, even once it is garbage.
+        gc.freeze()
 
 
 def _run_and_restore(function, args):
     if dist.get_rank() == 0:
         forget_plans()
-    _forget_earlier_groups()
-    spare_the_collector()
+    store, rank, ranks = _get_default_store(), dist.get_rank(), dist.get_world_size()
     switches, namespaces = _switches(), [(owner, dict(vars(owner))) for owner in _modules_and_classes()]
     torch.manual_seed(0)
     torch.distributions.Distribution.set_default_validate_args(True)  # Any torch.compile turns it off for good.
@@ -87,9 +93,24 @@ def _run_and_restore(function, args):
     if state := sys.modules.get("accelerate.state"):
         state.AcceleratorState._reset_state(reset_partial_state=True)
         state.GradientState._reset_state()
-    gc.collect()  # Models of this job must not meet the next one's process group.
+    store.set(f"done/{rank}", "")
+    store.wait([f"done/{each}" for each in range(ranks)])
+    _leave_the_groups()
+    spare_the_collector()  # Models of this job must not meet the next one's process group.
     is_unchanged = _switches() == switches and all(_still_has(*pair) for pair in namespaces)
     return result, is_unchanged and len(os.listdir("/dev/fd")) < _MAX_FILES and not torch.cuda.is_initialized()
+
+
+def _leave_the_groups():
+    """Each has a thread that polls, also in idle ranks."""
+    watch.stop_all()
+    for cache in (lanes._host, mesh._all_ranks, mesh._select_device):
+        cache.cache_clear()
+    for table in (Comm._cache, mesh._meshes, collectives._meeting):
+        table.clear()
+    _clear_sharding_prop_cache()
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def _switches():

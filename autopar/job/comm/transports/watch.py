@@ -17,6 +17,7 @@ import sys
 import threading
 import time
 import traceback
+import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from types import FrameType
@@ -43,6 +44,8 @@ _OURS = (os.path.dirname(torch.__file__), os.path.dirname(sys.modules["autopar"]
 _LIBRARIES = (*_OURS, os.path.dirname(os.__file__))
 _COLLECTIVES = ("distributed_c10d.py", "_functional_collectives.py")
 _logger = logging.getLogger("autopar")
+_started: weakref.WeakSet[Watchdog] = weakref.WeakSet()
+"""Weak, so that the links of a job that has ended are closed."""
 
 
 class Report(NamedTuple):
@@ -83,7 +86,8 @@ class Watchdog:
 
     def start(self) -> None:
         self._thread.start()
-        atexit.register(self._stop)
+        _started.add(self)
+        atexit.register(stop_all)
 
     def give_up(self, error: AutoparError) -> AutoparError:
         """Close this rank's links, and return the first failure of any rank, which is ``error`` if there was none."""
@@ -96,7 +100,7 @@ class Watchdog:
             self._close()
         return type(self.failure)(*self.failure.args)
 
-    def _stop(self) -> None:
+    def stop(self) -> None:
         self._stopped.set()
         self._thread.join(TICK_S)
 
@@ -205,6 +209,11 @@ class Watchdog:
         group = calls[-1].f_locals.get("group")
         needs = dist.get_process_group_ranks(group) if isinstance(group, dist.ProcessGroup) else None
         return own._replace(state="collective", needs=needs)
+
+
+def stop_all() -> None:
+    for watchdog in list(_started):
+        watchdog.stop()
 
 
 def _failure(text: str) -> AutoparError:
