@@ -55,7 +55,8 @@ class Comparison(Mapping[str, Plan | None]):
         lines = [*fmt.paragraph(title, hanging=2), about, "", *fmt.table(rows, "<<>>>>>")]
         notes = [f"manual is {plan.strategy}." for name, plan in fitting.items() if name == "manual"]
         if "auto" in fitting:
-            notes += [f"auto: {text.rstrip('.')}." for text in (pipeline.describe(base), summary.speed(base)) if text]
+            speed = summary.speed(dataclasses.replace(base, step_time=_time_s(base)))
+            notes += [f"auto: {text.rstrip('.')}." for text in (pipeline.describe(base), speed) if text]
         lines += ["", *(line for note in [*notes, _verdict(fitting)] for line in fmt.paragraph(note, hanging=2))]
         return "\n".join(lines).rstrip()
 

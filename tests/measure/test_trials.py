@@ -139,11 +139,13 @@ def test_tuning_keeps_the_fastest_and_leaves_no_trace(batch, tmp_path):
     assert trials.work_of(best) in map(trials.work_of, timed)
 
 
-def test_plans_that_differ_only_in_name_are_one_candidate():
+def test_equal_plans_are_one_candidate_and_measured_ones_show_their_real_speed():
     plans = autopar.compare(mlp(), "cpu:2", (data(4, 8),))
     works = {name: trials.work_of(plan) for name, plan in plans.items()}
     assert works["tp"] == works["tp+zero3"] and works["zero3"] == works["hsdp"]
     assert works["manual"] in (works["ddp"], works["tp"]) and len({works[n] for n in ("ddp", "zero3", "tp")}) == 3
+    timed = {name: replace(plan, tokens=7, measured_step_time=0.5) for name, plan in plans.items()}
+    assert "auto: 14.0 tokens/s" in str(type(plans)(timed))
     assert len(tuning.candidates(plans["auto"], lambda: plans, 99)) == len(set(works.values()))
 
 
