@@ -25,15 +25,7 @@ from autopar.runtime.dispatch.cache import CacheEntry, RunAsPython
 from autopar.runtime.dispatch.history import History
 from autopar.runtime.execute.compiled import Binding, CompiledCall
 from autopar.runtime.execute.modes import Modes
-from autopar.runtime.interface import (
-    Example,
-    GraphsDiffer,
-    Request,
-    RowsCoupled,
-    Shapes,
-    UsesRanks,
-    on_meta,
-)
+from autopar.runtime.interface import Example, GraphsDiffer, Request, RowsCoupled, Shapes, UsesRanks, on_meta
 from autopar.state.parameters import masters
 
 _MAX_ENTRIES = _MAX_COMPILATIONS = 64
@@ -168,12 +160,11 @@ class Compilations:
             entry.untraceable = RunAsPython("Forward joins rows that must stay apart.", warns=False)
             return entry.untraceable
         self._refuse_pipeline(entry, error)
-        entry.untraceable = RunAsPython(str(error), is_local=isinstance(error, UsesRanks))
-        if not (entry.untraceable.is_local or entry.key.options.is_whole) and (
-            use := distributed.mentioned(self._part.module, self._context.compiler.rank_blind_packages)
-        ):
-            reason = f"{error} It may also call torch.distributed's {use}."
-            entry.untraceable = RunAsPython(reason, is_local=self._comm.size > 1)
+        reason, is_local = str(error), isinstance(error, UsesRanks)
+        trusted, is_whole = self._context.compiler.rank_blind_packages, entry.key.options.is_whole
+        if not (is_local or is_whole) and (use := distributed.mentioned(self._part.module, trusted)):
+            reason, is_local = f"{error} It may also call torch.distributed's {use}.", self._comm.size > 1
+        entry.untraceable = RunAsPython(reason, is_local=is_local)
         return entry.untraceable
 
     def _refuse_pipeline(self, entry: CacheEntry, cause: Exception) -> None:
