@@ -21,8 +21,8 @@ from autopar.space.space import Decisions, Space
 from autopar.space.tiles import TILES
 
 MIB = 2**20
-CALLS_PER_STEP, CALLS_PER_PARAMETER = 400, 15
-"""The bookkeeping of a step, in multiples of the time of an empty operator. Measured with ``bench.cpu``."""
+CALLS_PER_STEP, CALLS_PER_PARAMETER = 1200, 30
+"""A step's bookkeeping in empty operators, by ``bench.cpu``'s CPU time. It runs once, so its code is never cached."""
 
 
 class TransferTime(NamedTuple):
@@ -73,7 +73,7 @@ class Pricing:
         return dict(times_s), counts.total()
 
     def bookkeeping_s(self) -> float:
-        """The Python around a step's graphs: guards, autograd and the optimizer's lists. A GPU works meanwhile."""
+        """The Python around a step's graphs: guards, autograd and the optimizer's lists. For GPUs see ``launching``."""
         calls = CALLS_PER_STEP + CALLS_PER_PARAMETER * len(self.space.nodes.parameters)
         return calls * self.cluster.kernels.issue_s * (self.cluster.device_type == "cpu")
 
