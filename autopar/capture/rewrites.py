@@ -51,6 +51,14 @@ def _set(recorder: Recorder, x: Tensor, source: Tensor) -> Any:
     return x if x is source else NotImplemented
 
 
+@rewrite(aten._conj.default)
+def _conjugate(recorder: Recorder, x: Tensor | complex) -> Any:
+    """The gradient of ``x * 1j`` conjugates the Python number."""
+    if isinstance(x, Tensor):
+        return NotImplemented
+    return recorder.call(aten.full.default, [], x.conjugate(), dtype=torch.complex128)
+
+
 @rewrite(aten.clone.default)
 def _clone(recorder: Recorder, x: Tensor, **kwargs: Any) -> Tensor:
     result = recorder.fakes.run(aten.clone.default, x, **kwargs)

@@ -159,3 +159,11 @@ def test_function_transforms_in_forward():
 def test_without_a_scalar_the_guess_leaves_nested_outputs_out():
     model = Small(lambda self, x: {"logits": self.linear(x), "cache": [self.linear(x).sin()]})
     assert list(trace_of(model, rows()).joint.tangents) == [0]
+
+
+def test_the_gradient_conjugates_an_imaginary_number():
+    def forward(self, x):
+        h = self.linear(x)
+        return torch.exp(1j * h).real, (h.sum() * (2 + 1j)).imag, (h / 3j).imag
+
+    assert_matches(Small(forward), rows())
