@@ -22,7 +22,8 @@ from autopar.frontends.compiler import MeshCompiler, trace_for
 from autopar.frontends.integrations.huggingface.inputs import input_hints
 from autopar.frontends.integrations.pretrained.adapters import keep_adapters_whole
 from autopar.frontends.integrations.pretrained.export import redirect_saving
-from autopar.frontends.integrations.quantized.layers import pack_layers, packed_blanks
+from autopar.frontends.integrations.quantized.layers import packed_blanks
+from autopar.frontends.integrations.quantized.packing import pack_layers
 from autopar.frontends.integrations.unattached import GuardedModule, refuse_lightning
 from autopar.frontends.measuring.cache import PlanCache, Plans
 from autopar.ir import tree

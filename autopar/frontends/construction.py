@@ -29,7 +29,7 @@ from autopar.frontends.integrations.pretrained.adapters import keep_adapters_who
 from autopar.frontends.integrations.pretrained.export import redirect_saving
 from autopar.frontends.integrations.pretrained.slices import SliceReader
 from autopar.frontends.integrations.quantized.formats import is_of_torchao
-from autopar.frontends.integrations.quantized.layers import pack_layer, pack_layers
+from autopar.frontends.integrations.quantized.packing import pack_layer, pack_layers
 from autopar.job.comm import agreement
 from autopar.job.comm.communicator import Comm
 from autopar.job.generators import one_random_stream

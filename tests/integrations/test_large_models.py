@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 import autopar
+from autopar.frontends.integrations.pretrained import export
 from autopar.job.allocator import suit_host_allocator
 from autopar.state.checkpoint.files import FileTensor
 from autopar.state.parameters import parking
@@ -72,7 +73,11 @@ def load_all_kinds(folder):
     assert_loaded_alike(lambda: copy.deepcopy(causal.from_pretrained(tied)))
     assert_loaded_alike(lambda: peft.get_peft_model(causal.from_pretrained(tied), peft.LoraConfig(r=3)))
     adapter = saved(peft.get_peft_model(causal.from_pretrained(tied), peft.LoraConfig(r=3)), folder / "adapter")
-    assert_loaded_alike(lambda: causal.from_pretrained(adapter))
+    model = assert_loaded_alike(lambda: causal.from_pretrained(adapter))
+    with mock.patch.object(export, "gathered", wraps=export.gathered) as gather:
+        model.save_pretrained(folder / "again")
+    assert gather.call_args.args[0].keys() == {name for name, _ in model.named_parameters() if ".lora_" in name}
+    torch.testing.assert_close(*(peft.load_peft_weights(str(path)) for path in (adapter, folder / "again")))
     assert_loaded_alike(resized, only_slices=False)
 
     with autopar.init_sharded():

@@ -12,6 +12,7 @@ from torch import nn
 import autopar
 from autopar.frontends.integrations.pretrained import export
 from autopar.frontends.integrations.quantized import layers
+from autopar.frontends.integrations.quantized.packing import pack_layers
 from autopar.state.parameters import parking
 from tests.integrations import tools
 from tests.integrations.test_large_models import saved
@@ -42,7 +43,7 @@ def assert_packs_exactly(layer, state=lambda layer: layer.state_dict()):
     x = torch.randn(2, 3, layer.in_features, requires_grad=True)
     expected, before = layer(x), copy.deepcopy(state(layer))
     expected_grad = torch.autograd.grad(expected, x, grad := torch.randn_like(expected))
-    layers.pack_layers(layer)
+    pack_layers(layer)
     assert type(layer.weight) is nn.Parameter and layer.weight.itemsize == 1
     torch.testing.assert_close(actual := layer(x), expected)
     torch.testing.assert_close(torch.autograd.grad(actual, x, grad), expected_grad)
@@ -93,7 +94,7 @@ def test_packing_keeps_the_values_of_torchaos_int4_and_adds_a_derivative(outputs
     layer, x = nn.Linear(128, outputs, bias=False), torch.eye(128, requires_grad=True)
     layer.weight = nn.Parameter(int4.Int4OpaqueTensor.from_hp(layer.weight.detach(), [1, 32]), requires_grad=False)
     expected, before = layer(x).detach(), pieces(layer)
-    layers.pack_layers(layer)
+    pack_layers(layer)
     torch.testing.assert_close(actual := layer(x), expected)
     torch.testing.assert_close(torch.autograd.grad(actual.sum(), x)[0][0], expected.sum(1))
     with layers.unpacked(layer):

@@ -18,7 +18,7 @@ from autopar.base.notes import on_device
 from autopar.ir.residency import Residency
 from autopar.job.comm import offload
 from autopar.state.optim import offloaded
-from autopar.state.parameters import copies
+from autopar.state.parameters import copies, masters
 from tests.runtime import test_whole_step as loops
 from tests.runtime.test_whole_step import ADAMW, SGD, backward, clip, compare, slow_worker, stack
 from tests.runtime.tools import assert_close, assert_same, assert_sharded, compiled, data, ranks
@@ -225,3 +225,17 @@ def test_a_write_to_the_dtensor_that_was_assigned_is_seen():
         given.mul_(0.5)
         losses.append(backward(model, 0))
     assert_close(*losses)
+
+
+@ranks(1)
+def test_neither_memory_overflows_while_weights_move_to_their_places():
+    module = nn.Sequential(*(nn.Linear(8, 8, bias=False) for _ in range(24)))
+    plan = autopar.solve(module, f"{'h100' if torch.cuda.is_available() else 'cpu'}:1", (data(6, 8),), offload=True)
+    params = {name: replace(p, offload=index >= 10) for index, (name, p) in enumerate(plan.params.items())}
+    model = autopar.compile(module, plan=replace(plan, params=params))
+    assert [masters.is_offloaded(p) for p in model.parameters()] == [index >= 10 for index in range(24)]
+
+    wanted, on_host = {f"{index}.weight" for index in range(24) if index % 3}, [14]
+    for name, parameter in masters.in_moving_order(model, wanted):
+        on_host.append(on_host[-1] + (name in wanted) - bool(masters.is_offloaded(parameter)))
+    assert on_host[-1] == 16 and min(on_host) >= 13 and max(on_host) <= 17

@@ -19,7 +19,7 @@ from torch.distributed.tensor import DTensor
 from autopar.base.errors import CheckpointError
 from autopar.frontends.integrations.pretrained import formats
 from autopar.frontends.integrations.pretrained.plain import as_plain
-from autopar.frontends.integrations.quantized.layers import QuantizedLinear, unpacked
+from autopar.frontends.integrations.quantized.layers import packed_layers, unpacked
 from autopar.state.checkpoint import folder
 from autopar.state.checkpoint.files import FileTensor, blocks_of, lay_out
 from autopar.state.checkpoint.saving import checked_path, gathered
@@ -115,8 +115,10 @@ def _stream(weights: ModelTensors, state: dict[str, Any], form: formats.Format, 
 
 def _save_with_own_method(module: Any, wholes: dict[int, Any], staging: Path, options: dict[str, Any]) -> None:
     """The whole tensors are the parameters, so the method may find them in any way, and may run the model."""
-    packed = [layer for layer in module.modules() if isinstance(layer, QuantizedLinear) and id(layer.weight) in wholes]
+    packed = [layer for layer in packed_layers(module) if id(layer.weight) in wholes]
     with as_plain(module, wholes), ExitStack() as stack:
+        if formats.holds_own_adapters(module):
+            vars(module).pop("hf_quantizer", None)  # It would ask for the base's weights.
         for layer in packed:
             stack.enter_context(unpacked(layer))
         module.save_pretrained(str(staging), **options)

@@ -50,8 +50,7 @@ def format_of(module: Any, state: dict[str, Any], options: dict[str, Any]) -> Fo
     formats = {type(layer.weight_format) for layer in module.modules() if is_torchaos(layer)}
     is_known = (method, formats) in ((None, set()), ("bitsandbytes", set()))
     is_known |= (method, formats, own.__module__) == ("torchao", {TorchaoBytes}, "transformers.modeling_utils")
-    is_special = not is_known or getattr(module, "_hf_peft_config_loaded", False)
-    if unusual or is_special or options.get("safe_serialization") is False:
+    if unusual or not is_known or holds_own_adapters(module) or options.get("safe_serialization") is False:
         return None
     if own.__module__ == "transformers.modeling_utils":
         return _transformers(module, state, options)
@@ -73,10 +72,15 @@ def accelerate_format(module: nn.Module, state: dict[str, Any], options: dict[st
     return Format(files, [[name] for name in blanks], write_rest=write_index)
 
 
+def holds_own_adapters(module: Any) -> bool:
+    """After ``add_adapter`` or ``load_adapter``, a model of transformers saves only those."""
+    return hasattr(module, "get_adapter_state_dict") and module._hf_peft_config_loaded
+
+
 def saved_names(module: nn.Module, state: dict[str, Any], options: dict[str, Any]) -> list[str]:
     """The names of ``state`` that the model's own method reads: under PEFT, not those of the frozen base."""
     peft = sys.modules.get("peft")
-    if peft is None or not isinstance(module, peft.PeftModel):
+    if peft is None or not (isinstance(module, peft.PeftModel) or holds_own_adapters(module)):
         return list(state)
     zeros = {name: zeros_for(value) for name, value in state.items() if isinstance(value, Tensor)}
     embeddings, saved = options.get("save_embedding_layers", "auto"), set()
