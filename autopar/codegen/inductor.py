@@ -74,7 +74,8 @@ def _joins_sums(graph: fx.Graph) -> bool:
         if reads_sum and node.target in (aten.cat.default, aten.stack.default):
             return True
         is_weights_gradient = node.target is operator.getitem and "norm_backward" in str(node.args[0]) and node.args[1]
-        if node.target is aten.sum.dim_IntList or is_weights_gradient or (reads_sum and len(node.all_input_nodes) == 1):
+        is_sum = node.target in (aten.sum.dim_IntList, aten.mean.dim) or is_weights_gradient
+        if is_sum or (reads_sum and len(node.all_input_nodes) == 1):
             sums.add(node)
     return False
 

@@ -52,11 +52,8 @@ class Index:
 
     def __add__(self, other: Any) -> Index | int:
         scale, offset = self._parts(other)
-        return (
-            Index(self.iterations, self.scale + scale, self.offset + offset)
-            if self.scale + scale
-            else self.offset + offset
-        )
+        scale, offset = self.scale + scale, self.offset + offset
+        return Index(self.iterations, scale, offset) if scale else offset
 
     def __mul__(self, other: Any) -> Index | int:
         scale, factor = self._parts(other)

@@ -46,12 +46,8 @@ class LoopBody(TorchFunctionMode):
 
     def __init__(self, recorder: Recorder, symbols: Symbols, iterations: Iterations) -> None:
         super().__init__()
-        self._recorder, self._symbols, self._iterations, self._give_up = (
-            recorder,
-            symbols,
-            iterations,
-            iterations.give_up,
-        )
+        self._recorder, self._symbols = recorder, symbols
+        self._iterations, self._give_up = iterations, iterations.give_up
         self._outer, self.writer = recorder.writer, Writer()
         self._has_grad, self._checks = torch.is_grad_enabled(), len(recorder.checks)
         self._whole: dict[int, _Input] = {}
@@ -167,9 +163,8 @@ class LoopBody(TorchFunctionMode):
         used = [each for each in self._inputs[first_fixed:] if self._is_used(each)]
         self._inputs[first_fixed:] = used
         has_weights = any(each.outer.ndim > 1 and isinstance(each.outer, torch.nn.Parameter) for each in used)
-        if any("random" in node.meta for node in joint.graph.nodes) or (
-            has_weights and steps < _FEWEST_STEPS_WITH_WEIGHTS
-        ):
+        is_random = any("random" in node.meta for node in joint.graph.nodes)
+        if is_random or (has_weights and steps < _FEWEST_STEPS_WITH_WEIGHTS):
             self._give_up("it draws random numbers, or is short and has weights")
         nodes, counts = [each.node for each in self._inputs], (steps, len(self._carried), len(self._scanned))
         calls = [(node, node.target, node.args, node.kwargs, node.meta["value"]) for node in joint.graph.nodes]
@@ -188,11 +183,7 @@ class LoopBody(TorchFunctionMode):
             target.copy_(next(results))
         for items, count in self._appended:
             stacks = [next(results) for _ in range(count)]
-            items += [
-                AppendedTensor(x, number, self._give_up)
-                for number in range(len(self._iterations.numbers))
-                for x in stacks
-            ]
+            items += [AppendedTensor(x, k, self._give_up) for k in range(len(self._iterations.numbers)) for x in stacks]
 
 
 class _RolledLoop(torch.autograd.Function):

@@ -123,13 +123,12 @@ def _convolution_scratch(call: Call) -> float:
 
 def _convolution_work(local: Local) -> Work:
     call, (rows, length, channels) = local.call, _shape(local, "x")
-    taps, dtype = argument(call, "weight").shape[1], argument(call, "x").dtype
+    dtype, reach = argument(call, "x").dtype, (argument(call, "weight").shape[1] - 1) * argument(call, "dilation")
     passes, position_bytes = 1 + (call.target is causal_convolution_backward), product((rows, channels, dtype.itemsize))
-    reach = (taps - 1) * argument(call, "dilation")
     size_bytes = position_bytes * (length + reach)
     return Work(
-        moved_bytes=size_bytes * 5 * taps * passes,
-        kernels=(taps + 4) * passes,
+        moved_bytes=size_bytes * 6 * passes,
+        kernels=8 * passes,
         scratch_bytes=size_bytes * (int(_convolution_scratch(call)) + 2 * passes),
         traffic=_gathers(local, position_bytes * reach, passes),
     )

@@ -35,15 +35,8 @@ def run(scan: Scan) -> tuple[Tensor, Tensor]:
         return out.reshape(value.shape), state.new_zeros(scan.state_shape)
     if not value.is_cuda or value.dtype.itemsize != 2 or not value.numel():
         return in_chunks(scan)
-    kind = (
-        value.device,
-        value.dtype,
-        scan.key.shape[2:],
-        value.shape[2:],
-        scan.beta is None,
-        scan.state is None,
-        scan.unit_keys,
-    )
+    options = scan.beta is None, scan.state is None, scan.unit_keys
+    kind = value.device, value.dtype, scan.key.shape[2:], value.shape[2:], options
     if kind not in _KERNELS:
         _KERNELS[kind] = checked_kernel(scan)
     return _KERNELS[kind](scan)
@@ -66,10 +59,9 @@ def recording(scan: Scan) -> Iterator[Scan]:
 
 def gradients(results: Sequence[Tensor], leaves: Sequence[Tensor | None], grads: Sequence[Tensor | None]) -> Any:
     """Dense, new tensors, and ``None`` for a leaf that is."""
-    pairs = [(x, grad.to(x.dtype)) for x, grad in zip(results, grads, strict=True) if grad is not None]
-    pairs = [pair for pair in pairs if pair[0].requires_grad]
-    given = [x for x in leaves if x is not None]
-    roots, seeds = [x for x, _ in pairs], [grad.clone(memory_format=torch.contiguous_format) for _, grad in pairs]
+    pairs = [(x, grad) for x, grad in zip(results, grads, strict=True) if grad is not None and x.requires_grad]
+    roots, given = [x for x, _ in pairs], [x for x in leaves if x is not None]
+    seeds = [x.new_empty(x.shape).copy_(grad) for x, grad in pairs]
     found = iter(torch.autograd.grad(roots, given, seeds, allow_unused=True) if pairs else [None] * len(given))
 
     def dense(leaf: Tensor, grad: Tensor | None) -> Tensor:
