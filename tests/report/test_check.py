@@ -83,6 +83,29 @@ def test_rounding_passes_and_every_planted_fault_is_named_on_all_ranks():
         assert FAULTS[name][1] in str(message), name
 
 
+class Cancelling(nn.Linear):
+    """Autograd adds the faint term between the two others, and so keeps only its first digit."""
+
+    cancels = True
+
+    def forward(self, x):
+        others = self.bias.sum() * self.cancels
+        return self.weight.sum() + others + 3e-7 * self.bias.sum() - self.bias.sum() * self.cancels
+
+
+def _more_exact():
+    def stand_in(module, mesh):
+        module.plan, module.plans, module.cancels = None, [], False
+        return module
+
+    with mock.patch.object(api, "compile", stand_in):
+        check_here(lambda: (Cancelling(2, 2), lambda step: (torch.ones(2),)), (2,), steps=1)
+
+
+def test_ranks_may_be_more_exact_than_one_process():
+    on_ranks(_more_exact, 2)
+
+
 def test_ranks_get_their_own_rows_of_the_inputs_that_hold_rows():
     inputs = {"x": torch.arange(14).view(2, 7), "y": torch.arange(7), "mask": torch.ones(7), "scale": torch.ones(3)}
     own, rows = own_inputs(nn.Identity(), inputs, 2, 3, {"x": 1, "mask": None})

@@ -143,15 +143,17 @@ class _TrainingRun:
         wanted = {n: t for n, t in outputs.items() if n.partition(".")[0] in self._wanted}
         return wanted or outputs
 
-    def train(self, step: int) -> tuple[float, StepTensors]:
+    def train(self, step: int, scale: float = 1.0) -> tuple[float, StepTensors]:
         outputs = self.call(self.inputs(step))
         loss = _loss(outputs, _loss_weights(outputs))
-        return float(loss.detach()), self.finish(outputs, loss)
+        return float(loss.detach()), self.finish(outputs, loss, scale)
 
-    def finish(self, outputs: Mapping[str, Tensor], loss: Tensor) -> StepTensors:
+    def finish(self, outputs: Mapping[str, Tensor], loss: Tensor, scale: float = 1.0) -> StepTensors:
         """Run backward and the optimizer. Gradients are listed last layer first, the order in which errors spread."""
-        loss.backward()
+        (loss * scale).backward()
         parameters = list(self.module.named_parameters())
+        for gradient in (parameter.grad for _, parameter in parameters if parameter.grad is not None and scale != 1):
+            gradient /= scale
         found: StepTensors = {("output", name): _whole(tensor) for name, tensor in outputs.items()}
         found |= {("gradient", name): _whole(parameter.grad) for name, parameter in reversed(parameters)}
         self._optimizer.step()
@@ -198,7 +200,10 @@ def _loss(outputs: Mapping[str, Tensor], weights: Mapping[str, Tensor]) -> Tenso
 
 
 def _rounding_noise(new_run: Callable[[], _TrainingRun], steps: int) -> dict[Key, float]:
-    """How far each of one process's tensors moves, at most, when its weights move by a rounding error."""
+    """How far each of one process's tensors moves, at most, when its weights move by a rounding error.
+
+    The losses are scaled too. A small term between two that cancel is otherwise rounded the same way every time.
+    """
     noise: dict[Key, float] = {}
     with torch.random.fork_rng(devices=[]):
         twins = [new_run() for _ in range(_TWINS)]
@@ -208,8 +213,8 @@ def _rounding_noise(new_run: Callable[[], _TrainingRun], steps: int) -> dict[Key
             parameter.detach().mul_(1 + jitter * torch.finfo(parameter.dtype).eps)
         for step in range(steps):
             first = twins[0].train(step)[1]
-            for twin in twins[1:]:
-                for key, tensor in twin.train(step)[1].items():
+            for number, twin in enumerate(twins[1:], 1):
+                for key, tensor in twin.train(step, 1.3**number)[1].items():
                     other = first.get(key)
                     if tensor is not None and other is not None and tensor.shape == other.shape and is_inexact(tensor):
                         noise[key] = max(noise.get(key, 0.0), distance(tensor, other))
