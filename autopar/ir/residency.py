@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-STREAMED_BYTES = 16 << 20
+STREAMED_BYTES = 32 << 20
 """A streamed update takes so much of each tensor at a time."""
-LINK_THREADS = 3
-"""So many pieces are under way: one loads, one stores, and one waits for whichever direction is free first."""
+STREAMED_PIECES = 3
+"""So many pieces are on the device: one loads, one is updated, and one is stored."""
 
 
 @dataclass(frozen=True)

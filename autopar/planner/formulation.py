@@ -296,7 +296,7 @@ class Formulation:
 
     def _add_reductions(self, kind: ParameterKind, port: Port) -> None:
         parameter, count, microbatches = kind.parameters[0], len(kind.parameters), self.space.grid.microbatches
-        (side, specs), (_, is_first, _) = self.side(port), self._exposure(parameter)
+        (side, specs), (_, is_first, is_last) = self.side(port), self._exposure(parameter)
         defer, crosses, stored_mib = kind.flags("defer"), kind.crosses_link("reduce"), self.stored_mib(kind)
         gradient = self.space.nodes.gradients[parameter].base
         wire, stored = self.target.wire_dtype(parameter), kind.stored.dtype
@@ -306,7 +306,7 @@ class Formulation:
         )
         reducing = np.where(defer, self._deferred_share, 1)
         self._add_traffic("backward", kind, side, times_s, is_first, reducing)
-        self._add_link("gradient stores", kind, stored_mib * crosses * reducing, is_first)
+        self._add_link("gradient stores", kind, stored_mib * crosses * reducing, is_first or is_last)
         # Each gradient but the first is added to the others: before a reduction that is put off, after any other.
         # A product that makes a gradient which stays as it is only reads their sum as well.
         is_added = maker_of(gradient) is torch.ops.aten.mm.default and made == wire == stored

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from autopar.ir.residency import LINK_THREADS, STREAMED_BYTES
+from autopar.ir.residency import STREAMED_BYTES, STREAMED_PIECES
 from autopar.job.hardware.cluster import Cluster
 from autopar.plan.options import Options
 from autopar.space.nodes import Value
@@ -56,19 +56,21 @@ def update_times(state: StateBytes, policy: Policy, cluster: Cluster) -> UpdateT
     else:
         up, down = state.master, residency.keeps_gradient * state.gradient
         on_device, on_host = 0, state.updated + state.gradient  # It also writes the clipped gradient.
-    link = cluster.host_bandwidth * _DUPLEX
+    link, cores = cluster.host_bandwidth * _DUPLEX, cluster.host_memory_bandwidth
+    # Link and cores slow each other down while both work, so each is late by a share of the other's time.
+    crowding = min(max((cores + 2 * link) / cluster.host_share_bandwidth - 1, 0), 1) * bool(cluster.overlap)
     return UpdateTimes(
         on_device / cluster.memory_bandwidth,
-        up / link,
+        up / link + crowding * on_host / cores,
         down / link,
-        on_host / cluster.host_memory_bandwidth,
+        on_host / cores + crowding * up / link,
         (up + down + on_host) / cluster.host_share_bandwidth,
     )
 
 
 def streaming_bytes(largest_bytes: int, options: Options) -> int:
-    """The pieces of streamed updates that are under way, each with its gradient, its state and two temporaries."""
-    return round(LINK_THREADS * min(largest_bytes, STREAMED_BYTES) * (4 + options.optimizer_states))
+    """The pieces of streamed updates that are under way, each with its gradient and state, and two temporaries."""
+    return round(min(largest_bytes, STREAMED_BYTES) * (STREAMED_PIECES * (2 + options.optimizer_states) + 2))
 
 
 def stored_bytes(parameter: Value) -> int:

@@ -175,8 +175,9 @@ class Comm:
             stream.wait_stream(main)
         with torch.cuda.stream(stream) if stream else nullcontext():
             if transfer.offload and is_gather:
-                xs, has_crossed = offload.load(xs, self.device, transfer.wire_dtype, transfer.stays, main)
-                inputs += tuple(xs) if transfer.stays else ()
+                home = main if transfer.stays or not any(transfer.moves) else None
+                xs, has_crossed = offload.load(xs, self.device, transfer.wire_dtype, transfer.stays, home)
+                inputs += tuple(xs) if home else ()
                 host_done = stream.record_event() if stream and has_crossed else None
             results = self._run(transfer, xs)
             if transfer.offload and not is_gather and transfer.stays:

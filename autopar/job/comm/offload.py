@@ -39,19 +39,19 @@ def _share_of_cores(ranks: int) -> int:
 
 
 def load(
-    masters: list[Tensor], device: torch.device, dtype: torch.dtype, keeps: bool, main: torch.cuda.Stream | None
+    masters: list[Tensor], device: torch.device, dtype: torch.dtype, keeps: bool, home: torch.cuda.Stream | None
 ) -> tuple[list[Tensor], bool]:
     """Copies on the device, and whether any had to cross the link. Each waits for its own master's update alone.
 
-    With ``keeps`` a copy stays in its master's notes, so whatever may change the master drops it. It lies in the
-    memory of the ``main`` stream, where the update will make its successor.
+    With ``keeps`` a copy stays in its master's notes, so whatever may change the master drops it. Copies lie in the
+    memory of the ``home`` stream: what a side stream has freed is of no use to gradients and activations.
     """
     copies, has_crossed = [], False
     for master in masters:
         vars(master).setdefault(_PLACE, next(_places))
         copy = (awaited(master) or ShardNotes()).copy
         if copy is None or copy.dtype != dtype:
-            with torch.cuda.stream(main) if keeps and main else nullcontext():
+            with torch.cuda.stream(home) if home else nullcontext():
                 copy, has_crossed = torch.empty_like(settle(master), dtype=dtype, device=device), True
             # Torch would cast on the host.
             copy.copy_(master if master.dtype == dtype else master.to(device, non_blocking=True), non_blocking=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -74,28 +75,35 @@ def _stream(update: Update, row: Row, comm: Comm) -> None:
     values, place = on_device(gradient), place_in_forward(master)
     copy = torch.empty_like(master, dtype=row.copy_dtype, device=comm.device) if row.copy_dtype else None
     whole = Row([master, gradient if values is None else values, *state], row.divisor)
-    task, length = partial(_update_piece, update.for_pieces(), whole, copy, comm.device), _piece_length(master)
-    pieces = (slice(start, start + length) for start in range(0, master.numel(), length))
-    wait = partial(worker.wait, *[worker.submit_to_link(partial(task, piece), place, comm) for piece in pieces])
+    task = partial(_update_in_pieces, update.for_pieces(row), whole, copy, comm.device)
+    wait = partial(worker.wait, worker.submit_to_link(task, place, comm))
     note(master, ShardNotes(wait, copy=copy))
     note(gradient, ShardNotes(wait, row.divisor, on_device=values))
     for shard in state:
         note(shard, ShardNotes(wait))
 
 
-def _piece_length(master: Tensor) -> int:
-    return STREAMED_BYTES // max(master.itemsize, 4)
+def _update_in_pieces(update: Update, row: Row, copy: Tensor | None, device: torch.device) -> None:
+    """The divisor and the fused kernel's counter travel with each piece. Other updates keep counters on the host."""
+    tensors = [*row.tensors, *([] if row.divisor is None or row.divisor == 1 else [row.divisor])]
+    travels = [bool(x.ndim or update.settings.get("fused") or x is row.divisor) for x in tensors]
+    sent = [x if x.ndim else host_empty((), x.dtype, device).copy_(x) for x in compress(tensors, travels)]
+    length, count = STREAMED_BYTES // max(tensors[0].itemsize, 4), len(row.tensors)
+
+    def update_piece(piece: slice, loaded: list[Tensor]) -> list[Tensor]:
+        given = iter(loaded)
+        own = [next(given) if is_sent else x.clone() for x, is_sent in zip(tensors, travels, strict=True)]
+        update.run([Row(own[:count], next(iter(own[count:]), None))])
+        if copy is not None:
+            copy.view(-1)[piece].copy_(own[0])
+        return _changed(loaded)
+
+    for start in range(0, tensors[0].numel(), length):
+        piece = slice(start, start + length)
+        homes = [x.view(-1)[piece] if x.ndim else x for x in sent]
+        worker.through_device(homes, partial(update_piece, piece), _changed(homes), device)
 
 
-def _update_piece(update: Update, row: Row, copy: Tensor | None, device: torch.device, piece: slice) -> None:
-    counts_on = device if update.settings.get("fused") else None
-    divisor = None if row.divisor is None or row.divisor == 1 else row.divisor.to(device, non_blocking=True)
-    homes = [x.view(-1)[piece] if x.ndim else x for x in row.tensors]
-    loaded = [torch.empty_like(x, device=device if x.ndim else counts_on) for x in homes]
-    worker.load(loaded, homes, device)
-    update.run([Row(loaded, divisor)])
-    if copy is not None:
-        copy.view(-1)[piece].copy_(loaded[0])
-    for number, (home, new) in enumerate(zip(homes, loaded, strict=True)):
-        if home.ndim and number != 1:
-            home.copy_(new, non_blocking=True)
+def _changed(tensors: list[Tensor]) -> list[Tensor]:
+    """The master and its state."""
+    return [x for number, x in enumerate(tensors) if x.ndim and number != 1]

@@ -49,10 +49,11 @@ class Update:
         tensors = {name: x.detach().to("cpu", copy=True) for name, x in self.settings.items() if isinstance(x, Tensor)}
         return replace(self, settings=self.settings | tensors)
 
-    def for_pieces(self) -> Update:
-        """For one tensor at a time. Only the forms without lists take all their counters from the host."""
-        is_fused = self.settings.get("fused") or self._may_fuse()
-        return self if is_fused else replace(self, settings=self.settings | {"foreach": False})
+    def for_pieces(self, row: Row) -> Update:
+        """For one tensor at a time. Only the form without lists takes all its counters from the host."""
+        is_fused = self._may_fuse() and _suits_fused(row, False) and row.tensors[-1].dtype is torch.float32
+        changes = {"fused": True} if is_fused or self.settings.get("fused") else {"foreach": False}
+        return replace(self, settings=self.settings | changes)
 
     def run(self, rows: Sequence[Row]) -> None:
         """All rows are on one device."""
