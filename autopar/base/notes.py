@@ -29,6 +29,8 @@ class ShardNotes:
     """The values of an offloaded gradient that has not come to the host. The shard's own are stale."""
     copy: Tensor | None = None
     """A master on the device, as forward takes it."""
+    cast: Tensor | None = None
+    """The same on the host."""
 
 
 def notes_of(shard: Tensor) -> ShardNotes | None:

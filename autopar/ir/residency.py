@@ -18,3 +18,5 @@ class Residency:
     """What forward takes of the master stays on the device from call to call."""
     keeps_gradient: bool = False
     """An offloaded gradient adds up on the device, and comes to the host only if it is needed there."""
+    casts: bool = False
+    """The host's update also writes the weight in bf16, so that half as many bytes cross the link."""

@@ -136,6 +136,7 @@ class Constraints:
         else:
             keeps = (False, True) if is_read_in_backward or space.grid.microbatches > 1 else (meta.ndim < 2,)
         may_keep_cast = not (is_released or is_narrowed) and self._may_keep_cast(stored, meta)
+        may_cast = (stored, meta.dtype) == (torch.float32, torch.bfloat16) and not is_narrowed
         policies, finest = [], max(len(storage.split_axes) for storage in layouts)
         for keep, offload, storage in product(keeps, reversed(offloads), layouts):
             is_copied = not storage.is_replicated or offload or stored != meta.dtype
@@ -143,7 +144,7 @@ class Constraints:
             if settled and isinstance(settled[1], Residency):
                 residencies = [settled[1]]
             elif offload and is_trained and len(storage.split_axes) == finest:
-                residencies += self._streamed_or_kept(meta.numel({}) * stored.itemsize)
+                residencies += self._residencies(meta.numel({}) * stored.itemsize, may_cast)
             elif may_keep_cast and storage.is_replicated and not offload:
                 residencies.append(Residency(keeps_copy=True))
             for residency, defer in product(residencies, self._defers(storage, offload)):
@@ -151,7 +152,7 @@ class Constraints:
                 policies.append(Policy(storage, keep or is_at_hand, defer, offload, residency))
         return tuple(dict.fromkeys(policies))
 
-    def _streamed_or_kept(self, size_bytes: int) -> list[Residency]:
+    def _residencies(self, size_bytes: int, may_cast: bool) -> list[Residency]:
         """Only a streamed update makes a copy in passing. The rest is worth keeping for a step of several forwards."""
         if not self._is_crowded or size_bytes < _LEAST_STREAMED_BYTES:
             return []
@@ -159,8 +160,9 @@ class Constraints:
         may_stream = streaming_bytes(size_bytes, self._options) <= self._device.size_bytes / 16
         may_keep = not self._device.is_shared
         is_summed = may_keep and self._options.accumulation * self._space.grid.microbatches > 1
-        ways = (Residency(*flags) for flags in product((False, may_stream), (False, may_keep), (False, is_summed)))
-        return [way for way in ways if way.streams or is_summed]
+        flags = product((False, may_stream), (False, may_keep), (False, is_summed), (False, may_cast))
+        ways = (Residency(*own) for own in flags)
+        return [way for way in ways if (not way.casts if way.streams else is_summed or not way.keeps_copy)]
 
     def _may_keep_cast(self, stored: torch.dtype, used: TensorMeta) -> bool:
         """Stages read the masters, as float8 gathers do. On a CPU the cast is nothing beside the products.

@@ -283,9 +283,10 @@ class Formulation:
             cast_s = stored_mib * MIB * (1 + used.itemsize / stored.itemsize) / self.cluster.memory_bandwidth
             times_s[1] -= (cast_s * kind.flags("residency.keeps_copy") * (used != stored))[:, None]
             shares = (np.where(keep, 1 / self.space.grid.microbatches, 1), ~keep & kind.is_read_in_backward)
+            loaded_mib = stored_mib * kind.crosses_link("gather") / (1 + kind.flags("residency.casts"))
             for phase, share, is_exposed in zip(PHASES, shares, (is_first, is_last), strict=True):
                 self._add_traffic(phase, kind, side, times_s, is_exposed, share)
-                self._add_link(f"hidden {phase}", kind, stored_mib * kind.crosses_link("gather") * share, is_exposed)
+                self._add_link(f"hidden {phase}", kind, loaded_mib * share, is_exposed)
         unsuited = np.array(
             [[not self.constraints.suits(storage, spec) for spec in specs] for storage in kind.storages]
         )

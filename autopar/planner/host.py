@@ -42,7 +42,7 @@ class HostBudget:
                 stored_mib = model.stored_mib(kind) * offload
                 state = state_bytes(stored_mib, kind.stored.dtype, kind.gradient is not None, model.options)
                 for stage in kind.stages:
-                    sizes_mib = len(kind.parameters) * state.offloaded(sums)
+                    sizes_mib = len(kind.parameters) * state.offloaded(sums, kind.flags("residency.casts"))
                     terms[f"host {stage}"].append((kind.side, CONSTANT, sizes_mib[:, None]))
         held = microbatches_held(model)
         for family in model.families:

@@ -30,9 +30,9 @@ class StateBytes(NamedTuple):
         """What an update moves: it reads the gradient, and reads and writes the master and the optimizer's state."""
         return 3 * self.gradient + 2 * self.optimizer
 
-    def offloaded(self, sums: int) -> Any:
+    def offloaded(self, sums: int, casts: Any) -> Any:
         """What the host holds, where a step keeps so many running sums of the gradient."""
-        return self.master + self.optimizer + self.gradient * max(sums, 1)
+        return self.master + self.optimizer + self.gradient * max(sums, 1) + casts * self.gradient / 2
 
 
 class UpdateTimes(NamedTuple):
@@ -54,8 +54,8 @@ def update_times(state: StateBytes, policy: Policy, cluster: Cluster) -> UpdateT
         up = held + (not residency.keeps_gradient) * state.gradient + (not residency.keeps_copy) * state.master
         down, on_device, on_host = held, state.updated, 0
     else:
-        up, down = state.master, residency.keeps_gradient * state.gradient
-        on_device, on_host = 0, state.updated + state.gradient  # It also writes the clipped gradient.
+        up, down = state.master / (1 + residency.casts), residency.keeps_gradient * state.gradient
+        on_device, on_host = 0, state.updated + up  # It also writes the cast weight, or else the clipped gradient.
     link, cores = cluster.host_bandwidth * _DUPLEX, cluster.host_memory_bandwidth
     # Link and cores slow each other down while both work, so each is late by a share of the other's time.
     crowding = min(max((cores + 2 * link) / cluster.host_share_bandwidth - 1, 0), 1) * bool(cluster.overlap)

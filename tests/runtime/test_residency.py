@@ -14,14 +14,15 @@ from torch import nn, optim
 from torch.distributed.tensor import distribute_tensor
 
 import autopar
-from autopar.base.notes import on_device
+from autopar.base.notes import awaited, on_device
 from autopar.ir.residency import Residency
 from autopar.job.comm import offload
+from autopar.ops.kernels import host_adam
 from autopar.state.optim import offloaded
 from autopar.state.parameters import copies, masters
 from tests.runtime import test_whole_step as loops
 from tests.runtime.test_whole_step import ADAMW, SGD, backward, clip, compare, slow_worker, stack
-from tests.runtime.tools import assert_close, assert_same, assert_sharded, compiled, data, ranks
+from tests.runtime.tools import assert_close, assert_same, assert_sharded, compiled, data, ranks, warnings
 
 WAYS = [Residency(*flags) for flags in itertools.product((True, False), repeat=3)]
 in_pieces = functools.partial(mock.patch.object, offloaded, "STREAMED_BYTES", 200)
@@ -177,6 +178,51 @@ def test_lasting_copies_follow_their_masters():
     list(loops.plain_loop(model, ADAMW(model.parameters()), 0))
     backward(model, 1)
     assert all(x is copies.with_copy(parameter)[1] for x, parameter in zip(kept, model.parameters(), strict=True))
+
+
+@pytest.mark.parametrize("make", [ADAMW, functools.partial(optim.Adam, lr=0.05, weight_decay=0.1, fused=True)])
+def test_the_hosts_kernel_equals_torchs(make):
+    weight = nn.Parameter(data(70_001))
+    weight.data[:4] = torch.tensor([float("nan"), 3.4e38, 1 + 2**-8, 0])
+    optimizer, own = make([weight]), [weight.detach().clone(), torch.zeros(70_001), torch.zeros(70_001)]
+    settings = dict(optimizer.defaults, beta1=0.9, beta2=0.999)
+    for step, divisor in enumerate((None, torch.tensor(3.0), torch.tensor(float("inf")))):
+        gradient, cast = data(70_001, seed=step + 1), torch.empty(70_001, dtype=torch.bfloat16)
+        weight.grad = gradient / (divisor or 1)
+        optimizer.step()
+        host_adam.adam_with_copy([own[0], gradient, *own[1:], torch.tensor(step)], cast, divisor, settings)
+        theirs = [weight.detach(), optimizer.state[weight]["exp_avg"], optimizer.state[weight]["exp_avg_sq"]]
+        torch.testing.assert_close(own, theirs, equal_nan=True)
+        torch.testing.assert_close(cast, own[0].bfloat16(), rtol=0, atol=0, equal_nan=True)
+
+
+@ranks(2)
+def test_forward_takes_the_hosts_cast_while_it_holds():
+    """In fp32 all values can be compared, and in bf16 a cast that is stale or that goes unused would show."""
+    ways = [Residency(casts=True), Residency(False, True, True, True)]
+    model = with_residencies(copy.deepcopy(plain := stack()), ways, accumulation=3)
+    with slow_worker():
+        for loop in loops.LOOPS:
+            compare(plain, model, loop, ADAMW)
+    model = with_residencies(stack(), ways, precision="bf16")
+    optimizer, first = ADAMW(model.parameters()), next(model.parameters())
+    for step in range(3):
+        with slow_worker():
+            list(loops.plain_loop(model, optimizer, step))
+        if step == 1:
+            first.data.mul_(2)
+        elif step == 2:
+            awaited(first.cell.local).cast.zero_()
+        loss = backward(model, 0)
+        loops.copies(model.parameters())  # A read drops the casts.
+        assert torch.equal(loss, backward(model, 0)) == (step < 2)
+
+
+def test_a_host_without_a_compiler_is_told(monkeypatch):
+    monkeypatch.setenv("CC", "false")
+    with warnings() as messages:
+        assert host_adam.kernel.__wrapped__() is None
+    assert "set CC" in messages[0]
 
 
 @ranks(2)

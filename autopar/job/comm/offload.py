@@ -49,14 +49,16 @@ def load(
     copies, has_crossed = [], False
     for master in masters:
         vars(master).setdefault(_PLACE, next(_places))
-        copy = (awaited(master) or ShardNotes()).copy
-        if copy is None or copy.dtype != dtype:
+        notes = awaited(master) or ShardNotes()
+        if (copy := notes.copy) is None or copy.dtype != dtype:
+            cast = notes.cast if notes.cast is not None and notes.cast.dtype == dtype else None
+            source, has_crossed = settle(master) if cast is None else cast, True
             with torch.cuda.stream(home) if home else nullcontext():
-                copy, has_crossed = torch.empty_like(settle(master), dtype=dtype, device=device), True
+                copy = torch.empty_like(source, dtype=dtype, device=device)
             # Torch would cast on the host.
-            copy.copy_(master if master.dtype == dtype else master.to(device, non_blocking=True), non_blocking=True)
+            copy.copy_(source if source.dtype == dtype else source.to(device, non_blocking=True), non_blocking=True)
             if keeps and not is_lent(master):
-                note(master, ShardNotes(copy=copy))
+                note(master, ShardNotes(copy=copy, cast=cast))
         copies.append(copy)
     return copies, has_crossed
 

@@ -33,6 +33,7 @@ def facts(plan: PlanRecord, param: ParamPlan) -> list[str]:
         lines.append("Offloaded: master, gradient and optimizer state are in host memory.")
     sentences = {
         "Its update streams them through the device.": param.residency.streams,
+        "The host's update also casts it for the link.": param.residency.casts,
         "A copy for forward stays on the device between calls.": param.residency.keeps_copy,
         "Its gradient adds up on the device.": param.residency.keeps_gradient,
     }

@@ -198,6 +198,7 @@ class Activities:
             last_s = last_s if step.kind in LOCAL_KINDS else time_s
         if resharding.policy.crosses_link(transfer.lane):
             size = (resharding.source if is_gather else resharding.result).size_bytes({})
+            size //= 1 + (is_gather and resharding.policy.residency.casts)
             link, time_s = self._over_host_link(is_gather, size, resharding.name, str(resharding.policy.storage))
             loads[link] += time_s
             transfer.time_s += time_s

@@ -194,7 +194,7 @@ class _Stage:
             policy, read = self._decisions.policies[parameter.name], space.nodes.gradients.get(parameter)
             state = master_bytes(space, self._decisions, parameter, self._options)
             if policy.offload:
-                self._host_bytes += state.offloaded(sums)
+                self._host_bytes += state.offloaded(sums, policy.residency.casts)
             else:
                 parts["parameters"] += state.master
                 parts["optimizer state"] += round(state.optimizer)

@@ -13,10 +13,11 @@ from torch import Tensor
 
 from autopar.base.compat.tensors import is_lent
 from autopar.base.notes import ShardNotes, note, on_device, settle
-from autopar.ir.residency import STREAMED_BYTES
+from autopar.ir.residency import STREAMED_BYTES, Residency
 from autopar.job.comm.communicator import Comm
 from autopar.job.comm.offload import place_in_forward
 from autopar.job.pinned import host_empty
+from autopar.ops.kernels import host_adam
 from autopar.state.optim.updates import Row, Update
 from autopar.state.parameters import worker
 from autopar.state.parameters.masters import residency_of
@@ -24,8 +25,8 @@ from autopar.state.tensors.whole.tensor import WholeDTensor
 
 
 def prepare(update: Update, row: Row, entries: Sequence[Any]) -> bool:
-    """Whether the row of these tensors can be queued. It is streamed even if it cannot wait: the host rounds in another
-    way, and other replicas may be able to wait.
+    """Whether the row of these tensors can be queued. It is streamed or cast even if it cannot wait: each way rounds in
+    its own way, and other replicas may be able to wait.
     """
     (parameter, *_), (master, *others) = entries, row.tensors
     if not parameter.ndim:
@@ -34,15 +35,16 @@ def prepare(update: Update, row: Row, entries: Sequence[Any]) -> bool:
         not is_lent(shard) if isinstance(entry, WholeDTensor) else type(entry) is Tensor and not entry.ndim
         for entry, shard in zip(entries, row.tensors, strict=True)
     )
-    if (residency := residency_of(parameter)) and residency.streams:
-        is_flat = all(x.shape == master.shape and x.is_contiguous() for x in (master, *others) if x.ndim)
+    residency = residency_of(parameter) or Residency()
+    if all(x.shape == master.shape and x.is_contiguous() for x in (master, *others) if x.ndim):
         # The gradient does not come back from the device, so the update must not be the one that unscales it.
-        row.is_streamed = is_flat and update.settings.get("grad_scale") is None
+        row.is_streamed = residency.streams and update.settings.get("grad_scale") is None
+        row.is_cast = residency.casts and update.suits_own_kernels(row) and host_adam.kernel() is not None
     device = Comm.of(parameter.device_mesh).device if row.is_streamed and row.can_wait else master.device
     for index, entry in enumerate(entries[2:] if device.type == "cuda" else (), 2):
         if (shard := row.tensors[index]).ndim and not shard.is_pinned():  # The optimizer has just made it.
             row.tensors[index] = entry.cell.local = host_empty(shard.shape, shard.dtype, device).copy_(shard)
-    return row.can_wait or row.is_streamed
+    return row.can_wait or row.is_streamed or row.is_cast
 
 
 def queue(update: Update, rows: Sequence[Row], comm: Comm) -> None:
@@ -60,13 +62,20 @@ def queue(update: Update, rows: Sequence[Row], comm: Comm) -> None:
 
 
 def _run_on_host(update: Update, row: Row, comm: Comm) -> None:
-    (master, gradient, *_), fetched = row.tensors, None
+    (master, gradient, *state), fetched = row.tensors, None
     place = place_in_forward(master)
     if (values := on_device(gradient)) is not None:
         fetched = worker.submit_to_link(partial(gradient.copy_, values, non_blocking=True), place, comm)
-    notes = ShardNotes(partial(worker.wait, worker.submit(partial(update.run, [row]), place, comm, fetched)))
-    for shard in row.tensors:
-        note(shard, notes)
+    cast = host_empty(master.shape, torch.bfloat16, comm.device, recurs=True) if row.is_cast else None
+    if cast is None:
+        task = partial(update.run, [row])
+    else:
+        task = partial(host_adam.adam_with_copy, row.tensors, cast, row.divisor, update.settings)
+    wait = partial(worker.wait, worker.submit(task, place, comm, fetched))
+    note(master, ShardNotes(wait, cast=cast))
+    note(gradient, ShardNotes(wait, None if cast is None else row.divisor))
+    for shard in state:
+        note(shard, ShardNotes(wait))
 
 
 def _stream(update: Update, row: Row, comm: Comm) -> None:

@@ -31,6 +31,7 @@ class Row:
     can_wait: bool = False
     """Nothing could use one of the shards without waiting for a queued update."""
     is_streamed: bool = False
+    is_cast: bool = False
     copy_dtype: torch.dtype | None = None
     """Of the master's copy on the device, which a streamed update makes anew."""
 
@@ -83,6 +84,10 @@ class Update:
             for batch in in_batches(group, lambda row: row.tensors[0].nbytes, UPDATE_BATCH_BYTES):
                 self._call(batch)
 
+    def suits_own_kernels(self, row: Row) -> bool:
+        is_fused = self._may_fuse() and _suits_fused(row, bool(self.settings.get("fused")))
+        return is_fused and not (self.settings["amsgrad"] or self.settings["maximize"])
+
     def _may_fuse(self) -> bool:
         """Whether this is Adam or AdamW, and the user has asked for no other kernel."""
         settings = self.settings
@@ -104,7 +109,7 @@ class Update:
             self._call(rows, fused=True, grad_scale=divisor)
 
     def _renews_copies(self, rows: Sequence[Row]) -> bool:
-        if not copies.dtype_of(rows[0].tensors[0]) or self.settings["amsgrad"] or self.settings["maximize"]:
+        if not copies.dtype_of(rows[0].tensors[0]) or not self.suits_own_kernels(rows[0]):
             return False
         largest = max((row.tensors[0] for row in rows), key=Tensor.numel)
         if not triton_kernels(largest):
