@@ -80,6 +80,13 @@ def test_link_and_cores_share_the_update_and_finish_together(tmp_path):
     assert autopar.Plan.load(tmp_path / "plan.json").params == plan.params
 
 
+def test_the_host_casts_for_the_link_if_it_has_room():
+    options = {"offload": True, "microbatches": 1, "precision": "bf16", "memory": "4GiB"}
+    roomy, tight = (solve(layers(), "h100:1", host_memory=n * LAYER, **options) for n in (40, 32))
+    assert [sum(param.residency.casts for param in plan.params.values()) for plan in (roomy, tight)] == [8, 0]
+    assert roomy.host_memory == 36 * LAYER and roomy.step_time < tight.step_time
+
+
 def test_with_accumulation_nothing_crosses_the_link_in_each_call_if_there_is_room():
     options = {"offload": True, "microbatches": 1, "accumulation": 16, "precision": "bf16"}
     roomy = solve(layers(), "h100:1", **options)
