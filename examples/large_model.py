@@ -21,7 +21,9 @@ tokenizer, rows = text.read_rows(args)
 nf4 = args.nf4 and BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
 
 with nullcontext() if args.plain else autopar.init_sharded():
-    model = AutoModelForCausalLM.from_pretrained(args.model, quantization_config=nf4 or None)
+    model = AutoModelForCausalLM.from_pretrained(
+        args.model, quantization_config=nf4 or None, **text.model_settings(args)
+    )
 set_seed(0)
 model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", r=16, target_modules="all-linear"))
 

@@ -32,10 +32,14 @@ def read_rows(args):
     return tokenizer, torch.tensor(tokens[: len(tokens) // args.seq * args.seq]).view(-1, args.seq)
 
 
+def model_settings(args):
+    return {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0} if args.no_dropout else {}
+
+
 def load(args):
     tokenizer, rows = read_rows(args)
-    no_dropout = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0} if args.no_dropout else {}
-    return AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32, **no_dropout).train(), tokenizer, rows
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32, **model_settings(args))
+    return model.train(), tokenizer, rows
 
 
 def batches(rows, args, device):
