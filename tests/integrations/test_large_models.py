@@ -155,6 +155,8 @@ def train_all_ways(folder):
     assert_trains_like(theirs, autopar.attach(sft(compiled_and_loaded()), **tools.OPTIONS))
     assert_trains_like(theirs, attached_and_loaded())
 
+    name, untied = saved(tools.llama(tie_word_embeddings=True), folder / "tied"), name
+    config.tie_word_embeddings = True
     lora = peft.LoraConfig(r=2, target_modules=["q_proj", "embed_tokens"], modules_to_save=["lm_head"])
     theirs, ours = sft(name, peft_config=lora), attached_and_loaded(peft_config=lora)
     first = autopar.full_state_dict(ours.model)
@@ -167,14 +169,14 @@ def train_all_ways(folder):
 
     pairs = {key: tools.texts(8, seed, 6) for seed, key in enumerate(("prompt", "chosen", "rejected"))}
 
-    def dpo(model=name):
+    def dpo(model=untied):
         args = tools.arguments(folder / "run", trl.DPOConfig, max_steps=2, gradient_checkpointing=False)
         return trl.DPOTrainer(model, args=args, train_dataset=datasets.Dataset.from_dict(pairs))
 
     (theirs := dpo()).train()
     with autopar.init_sharded():
         ours = dpo()
-        model = causal.from_pretrained(name)
+        model = causal.from_pretrained(untied)
     tools.assert_sharded(ours.ref_model)
     tools.assert_sharded(dpo(model).ref_model)
     assert all(type(parameter) is torch.nn.Parameter for parameter in dpo().ref_model.parameters())

@@ -57,7 +57,10 @@ def rename(stored: Mapping[str, FileTensor], weights: ModelTensors) -> tuple[dic
     found, unused = _renamed(values, base_of(weights.module), {*plain, *plain.values()})
     sources = {name: source for name in plain if (source := found.get(name) or found.get(plain[name]))}
     _check_ties(sources, weights)
-    return sources, unused
+    # A file lacks a tied head, of which PEFT may have made a copy.
+    by_tensor = {id(weights.persistent[name]): source for name, source in sources.items()}
+    tied = {plain[name]: by_tensor[id(t)] for name, t in weights.persistent.items() if id(t) in by_tensor}
+    return {name: tied[own] for name, own in plain.items() if own in tied} | sources, unused
 
 
 def _block_size(stored: Mapping[str, FileTensor]) -> Sequence[int] | None:
