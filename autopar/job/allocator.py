@@ -36,12 +36,9 @@ class _Mallinfo(ctypes.Structure):
 
 def suit_device_allocator(peak_bytes: int, device: torch.device) -> None:
     """Call it with each plan for a GPU that replays no CUDA graphs."""
-    limit_bytes = torch.cuda.get_device_properties(device).total_memory
-    limit_bytes *= torch.cuda.get_per_process_memory_fraction(device)
-    if peak_bytes > _CROWDED * limit_bytes and not os.environ.keys() & {
-        "PYTORCH_ALLOC_CONF",
-        "PYTORCH_CUDA_ALLOC_CONF",
-    }:
+    share = peak_bytes / torch.cuda.get_device_properties(device).total_memory
+    is_tuned = "PYTORCH_ALLOC_CONF" in os.environ or "PYTORCH_CUDA_ALLOC_CONF" in os.environ
+    if share > _CROWDED * torch.cuda.get_per_process_memory_fraction(device) and not is_tuned:
         expand_segments()
 
 

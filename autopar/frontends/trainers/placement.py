@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable
-from contextlib import nullcontext
 from importlib.machinery import ModuleSpec
 from typing import Any
 
@@ -51,7 +50,8 @@ def _patch(module: Any) -> None:
         _shard_references(kind)
 
     base: Any = getattr(module, "Trainer", None)
-    if move := getattr(base, _MOVE, None):
+    move: Any = getattr(base, _MOVE, None)
+    if move:
         setattr(base, _MOVE, move_others)
         base.__init_subclass__ = classmethod(on_subclass)
         _shard_references(base)
@@ -71,13 +71,14 @@ def _shard_references(kind: Any) -> None:
 
         from autopar.frontends.construction import building, init_sharded
 
-        model = args[0] if args else kwargs.get("model")
-        is_built = hasattr(model, "parameters") and not getattr(building, "active", False)
-        shards = _shards(model) if is_built else []
-        is_ours = is_built and (shards or any(parameter.is_meta for parameter in model.parameters()))
-        sharded = init_sharded(shards[0].device_mesh if shards else None)
-        with patch.object(home, _LOAD, sharded(getattr(home, _LOAD))) if is_ours else nullcontext():
-            build(trainer, *args, **kwargs)
+        model: Any = args[0] if args else kwargs.get("model")
+        if hasattr(model, "parameters") and not getattr(building, "active", False):
+            shards = _shards(model)
+            if shards or any(parameter.is_meta for parameter in model.parameters()):
+                load = init_sharded(shards[0].device_mesh if shards else None)(getattr(home, _LOAD))
+                with patch.object(home, _LOAD, load):
+                    return build(trainer, *args, **kwargs)
+        return build(trainer, *args, **kwargs)
 
     kind.__init__ = wrapper
 

@@ -77,7 +77,7 @@ def holds_own_adapters(module: Any) -> bool:
     return hasattr(module, "get_adapter_state_dict") and module._hf_peft_config_loaded
 
 
-def saved_names(module: nn.Module, state: dict[str, Any], options: dict[str, Any]) -> list[str]:
+def saved_names(module: Any, state: dict[str, Any], options: dict[str, Any]) -> list[str]:
     """The names of ``state`` that the model's own method reads: under PEFT, not those of the frozen base."""
     peft = sys.modules.get("peft")
     if peft is None or not (isinstance(module, peft.PeftModel) or holds_own_adapters(module)):

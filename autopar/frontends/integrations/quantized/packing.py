@@ -87,15 +87,16 @@ def _teach_peft() -> None:
         is_ours = is_torchaos(target.get_base_layer() if hasattr(target, "get_base_layer") else target)
         return (torchao.TorchaoLoraLinear if is_ours else theirs)(target, adapter_name, config=config, **kwargs)
 
-    def count(module: nn.Module) -> tuple[int, int]:
+    def count(module: Any) -> tuple[int, int]:
         trained, total = count_bytes(module)
         return trained, total + _uncounted(module)
 
     theirs, model.dispatch_torchao = model.dispatch_torchao, dispatch
-    count_bytes, PeftModel.get_nb_trainable_parameters = PeftModel.get_nb_trainable_parameters, count
+    count_bytes = PeftModel.get_nb_trainable_parameters
+    PeftModel.get_nb_trainable_parameters = count  # type: ignore[method-assign, assignment]
     for file in Path(tuners.__file__).parent.glob("*/bnb.py") if "bitsandbytes" in sys.modules else ():
         importlib.import_module(f"peft.tuners.{file.parent.name}.bnb")
-    kinds: list[type] = [tuners.tuners_utils.BaseTunerLayer]
+    kinds: list[Any] = [tuners.tuners_utils.BaseTunerLayer]
     for kind in kinds:
         kinds += [subclass for subclass in kind.__subclasses__() if subclass not in kinds]
         for name in vars(kind).keys() & {"merge", "unmerge", "olora_init"}:
