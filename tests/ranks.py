@@ -25,7 +25,7 @@ from autopar.runtime.fallback import collectives
 # On a GPU, or beside torchao, importing these starts CUDA, which forked ranks could then not use.
 _TRANSFORMERS = ("transformers.modeling_utils", "transformers.generation.utils")
 _TRAINERS = ("transformers.trainer", "peft", "lightning", "trl.trainer.sft_trainer", "diffusers.models.modeling_utils")
-_ON_CPU = (*_TRAINERS, "peft.tuners.lora.bnb")
+_ON_CPU = (*_TRAINERS, "torch._inductor.compile_fx")
 _LATE = (
     "torch.export._trace",
     "torch.distributed.tensor.debug",

@@ -6,6 +6,8 @@ import time
 
 import pytest
 
+from autopar.frontends.cli import training
+from autopar.frontends.measuring import trials
 from tests.ranks import on_ranks
 
 
@@ -15,7 +17,13 @@ def shared_server():
     on_ranks(int, 1)
 
 
-def test_the_demo_learns_under_a_solved_plan_that_shards(cli):
+def demo_with_short_timings(*arguments):
+    trials._FEWEST_STEPS = trials._MOST_STEPS = 1
+    return training._demo_on_rank(*arguments)
+
+
+def test_the_demo_learns_under_a_solved_plan_that_shards(cli, monkeypatch):
+    monkeypatch.setattr(training, "_demo_on_rank", demo_with_short_timings)
     found = cli("demo", "--steps", 6, "--json").json()
     assert found["losses"] == pytest.approx(found["reference_losses"], rel=1e-5)
     assert found["losses"][-1] < found["losses"][0] - 0.5
