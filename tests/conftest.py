@@ -5,11 +5,12 @@ import tempfile
 
 import pytest
 
-from tests.ranks import close_idle_ranks, forget_plans, spare_the_collector
+from tests.ranks import close_idle_ranks, forget_plans, solve_on_one_thread, spare_the_collector
 
 
 def pytest_configure(config):
     config.add_cleanup(close_idle_ranks)
+    solve_on_one_thread()
     # Workers and ranks inherit the variable, so one run measures each mesh once.
     if not hasattr(config, "workerinput"):
         folder = tempfile.TemporaryDirectory(prefix="autopar-cache-")

@@ -1,6 +1,7 @@
 """Real gloo ranks for tests. They serve one test after another, which saves their imports and warm-up."""
 
 import contextlib
+import functools
 import gc
 import inspect
 import operator
@@ -10,6 +11,7 @@ import sys
 from importlib.util import find_spec
 from unittest import mock
 
+import highspy
 import torch
 import torch.distributed as dist
 from torch.distributed.distributed_c10d import _get_default_store
@@ -81,7 +83,17 @@ def spare_the_collector():
         gc.freeze()
 
 
+@functools.cache
+def solve_on_one_thread():
+    """The first run of HiGHS sizes its pool, whose idle threads spin for longer than these problems take."""
+    solver = highspy.Highs()
+    solver.silent()
+    solver.setOptionValue("threads", 1)
+    solver.run()
+
+
 def _run_and_restore(function, args):
+    solve_on_one_thread()
     if dist.get_rank() == 0:
         forget_plans()
     store, rank, ranks = _get_default_store(), dist.get_rank(), dist.get_world_size()
