@@ -39,7 +39,9 @@ def with_host_wait(plan: Plan, options: Options) -> Plan:
     launching = (_PER_COLLECTIVE * collectives + _PER_OPERATOR[options.backend] * operators) / plan.stages
     whole = options.accumulation * (before + launching + _PER_GRADIENT * trained) + _PER_UPDATE * trained
     issue_s, device_s = plan.cluster.kernels.issue_s, sum(parts.values())
-    parts[_WAIT] = max(before * issue_s, whole * issue_s - device_s)
+    # Packed tokens make the host wait for their count in each call's loss, and backward then starts from behind too.
+    starts = 1 + options.accumulation * bool(plan.decisions.get("widths"))
+    parts[_WAIT] = max(starts * before * issue_s, whole * issue_s - device_s)
     step_s = sum(parts.values())
     return replace(plan, step_time=step_s, time_parts=parts, bubble=parts.get("bubble", 0) / (step_s or 1))
 
