@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import autopar
+from autopar.ir.residency import Residency
 from autopar.job.pinned import host_empty
 from autopar.state.parameters import copies
 from tests.gpu.nccl import on_nccl_ranks
@@ -70,7 +71,8 @@ def _loops():
 
 def _residencies():
     torch.manual_seed(0)
-    for ways, options in ((WAYS, {"accumulation": 3}), (WAYS[1:], {"microbatches": 2})):
+    casts = [Residency(casts=True), Residency(False, True, True, True)]
+    for ways, options in (([*WAYS[:5], *casts], {"accumulation": 3}), ([*casts, *WAYS[1:]], {"microbatches": 2})):
         model = with_residencies(copy.deepcopy(plain := loops.stack()), ways, **options)
         plain = _on_gpu(plain)
         with loops.slow_worker(), in_pieces():

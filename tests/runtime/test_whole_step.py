@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import ctypes
 import functools
 import math
 import os
@@ -22,6 +23,7 @@ from autopar.job.comm import offload
 from autopar.job.pinned import host_empty
 from autopar.state.optim import updates
 from autopar.state.parameters import masters, worker
+from autopar.state.tensors.whole.tensor import Whole
 from tests.ranks import on_new_ranks
 from tests.runtime.tools import assert_close, assert_same, assert_sharded, data, ranks, twins, whole
 
@@ -54,15 +56,23 @@ def gradients(model):
 
 @contextlib.contextmanager
 def slow_worker(before=lambda: time.sleep(0.001)):
-    """Whatever fails to wait for a task then sees stale values. Yields the tasks so far."""
+    """Whatever fails to wait for a task or a gradient's store then sees stale values. Yields the tasks so far."""
     tasks = []
 
     def delayed(submit, task, place, *rest):
         tasks.append(place)
         return submit(lambda: (before(), task()), place, *rest)
 
-    names = ("submit", "submit_to_link")
-    with mock.patch.multiple(worker, **{name: functools.partial(delayed, getattr(worker, name)) for name in names}):
+    def late_store(gradients, device, store=offload.store):
+        stored = store(gradients, device)
+        for shard in stored if device.type == "cpu" else ():
+            place, size = shard.data_ptr(), shard.nbytes
+            notes_of(shard).wait = functools.partial(ctypes.memmove, place, ctypes.string_at(place, size), size)
+            shard.data.fill_(math.nan)
+        return stored
+
+    slowed = {name: functools.partial(delayed, getattr(worker, name)) for name in ("submit", "submit_to_link")}
+    with mock.patch.multiple(worker, **slowed), mock.patch.object(offload, "store", late_store):
         yield tasks
 
 
@@ -388,6 +398,19 @@ def test_a_shard_that_is_let_go_is_queued_again():
         del kept
         list(plain_loop(model, optimizer, 1))
         assert len(tasks) == 11
+
+
+@ranks(2)
+def test_a_snapshot_on_the_cpu_is_a_copy_as_it_is_on_a_gpu():
+    _, model = twins(stack(), offload=True)
+    backward(model, 0)
+    weight = next(model.parameters()).detach()
+    (before,) = copies([weight])
+    with mock.patch.object(Whole, "_is_of_gpus", lambda self: True):
+        snapshots = [weight.cpu(), weight.to("cpu"), weight.to(device="cpu"), weight.t().cpu().t()]
+        assert weight.to(weight.device) is weight and weight.cpu().numpy().flags.writeable
+    ADAMW(model.parameters()).step()
+    assert all(torch.equal(x, before) for x in copies(snapshots)) and not torch.equal(whole(weight), before)
 
 
 def _fork_after_a_step():

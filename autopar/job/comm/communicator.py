@@ -180,11 +180,8 @@ class Comm:
                 inputs += tuple(xs) if home else ()
                 host_done = stream.record_event() if stream and has_crossed else None
             results = self._run(transfer, xs)
-            if transfer.offload and not is_gather and transfer.stays:
-                results = offload.keep(results, self.device)
-            elif transfer.offload and not is_gather:
-                results = offload.store(results, self.device)
-                host_done = stream and stream.record_event()
+            if transfer.offload and not is_gather:
+                results = (offload.keep if transfer.stays else offload.store)(results, self.device)
             return Pending(results, inputs, stream and stream.record_event(), host_done)
 
     def run_transfer(self, transfer: Transfer, tensors: list[Tensor]) -> list[Tensor]:

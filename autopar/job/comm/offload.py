@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+from collections import deque
 from contextlib import nullcontext
 
 import torch
@@ -18,6 +19,8 @@ from autopar.job.pinned import host_empty
 
 _PLACE = "_autopar_place"
 _places = itertools.count()
+_stores: deque[tuple[torch.cuda.Event, list[Tensor]]] = deque()
+"""Host memory that the device may still be writing, and that must not serve another tensor yet."""
 
 
 def update_threads(lanes: Lanes) -> int:
@@ -69,11 +72,18 @@ def place_in_forward(master: Tensor) -> float:
 
 
 def store(gradients: list[Tensor], device: torch.device) -> list[Tensor]:
-    """Copies on the host, with the norms that the device takes in passing."""
+    """Copies on the host, with the norms that the device takes in passing. Only their readers wait for them."""
+    while _stores and _stores[0][0].query():
+        _stores.popleft()
     copies = [host_empty(x.shape, x.dtype, device, recurs=True).copy_(x, non_blocking=True) for x in gradients]
-    for copy, norm in zip(copies, norms_of(gradients), strict=True):
-        note(copy, ShardNotes(norm=norm, version=version_of(copy)))
-    return copies
+    norms, wait = norms_of(gradients), None
+    if device.type == "cuda":
+        _stores.append((end := torch.cuda.Event(blocking=True), copies))
+        end.record()
+        wait = end.synchronize
+    for copy, norm in zip(copies, norms, strict=True):
+        note(copy, ShardNotes(wait, norm=norm, version=version_of(copy)))
+    return list(copies)
 
 
 def keep(gradients: list[Tensor], device: torch.device) -> list[Tensor]:

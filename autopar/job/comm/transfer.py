@@ -55,7 +55,7 @@ class Pending:
 
     On a GPU the transfer runs on a side stream, and ``done`` marks its end. The allocator would hand the inputs'
     memory to the main stream as soon as they are dropped, so they stay here until that stream has waited.
-    ``host_done`` marks the last access to host memory, which the CPU itself must wait for.
+    ``host_done`` marks the last read of host memory, which the CPU itself must wait for.
     """
 
     def __init__(

@@ -20,16 +20,35 @@ from autopar.job.pinned import host_empty
 from autopar.ops.kernels import host_adam
 from autopar.state.optim.updates import Row, Update
 from autopar.state.parameters import worker
-from autopar.state.parameters.masters import residency_of
+from autopar.state.parameters.masters import is_offloaded, residency_of
 from autopar.state.tensors.whole.tensor import WholeDTensor
 
+_ROWS_AT_ONCE = 24
+"""The workers start on so many rows while the next are prepared."""
 
-def prepare(update: Update, row: Row, entries: Sequence[Any]) -> bool:
-    """Whether the row of these tensors can be queued. It is streamed or cast even if it cannot wait: each way rounds in
-    its own way, and other replicas may be able to wait.
+
+def queue(update: Update, rows: Sequence[tuple[Row, Sequence[Any]]]) -> list[Row]:
+    """Hand the rows of offloaded parameters to the workers, and return the others. Each comes with its ``DTensor``s."""
+    left, batch, comm = [], [], None
+    for row, entries in rows:
+        parameter = entries[0]
+        if isinstance(parameter, WholeDTensor) and is_offloaded(parameter) and _prepare(update, row, entries):
+            batch.append(row)
+            comm = comm or Comm.of(parameter.device_mesh)
+        else:
+            left.append(row)
+        if comm and batch and (len(batch) == _ROWS_AT_ONCE or row is rows[-1][0]):
+            _submit(update.on_host(), batch, comm)
+            batch = []
+    return left
+
+
+def _prepare(update: Update, row: Row, entries: Sequence[Any]) -> bool:
+    """Whether the row can be queued. It is streamed or cast even if it cannot wait: each way rounds differently, and
+    other replicas may be able to wait.
     """
     (parameter, *_), (master, *others) = entries, row.tensors
-    if not parameter.ndim:
+    if row.lacks_state or not parameter.ndim:
         return False
     row.can_wait = all(
         not is_lent(shard) if isinstance(entry, WholeDTensor) else type(entry) is Tensor and not entry.ndim
@@ -44,13 +63,14 @@ def prepare(update: Update, row: Row, entries: Sequence[Any]) -> bool:
     for index, entry in enumerate(entries[2:] if device.type == "cuda" else (), 2):
         if (shard := row.tensors[index]).ndim and not shard.is_pinned():  # The optimizer has just made it.
             row.tensors[index] = entry.cell.local = host_empty(shard.shape, shard.dtype, device).copy_(shard)
+    if row.is_streamed and row.copy is not None:  # It keeps its place, or the device's memory would break into gaps.
+        row.copy = row.copy.detach()
+        row.copy = torch.empty_like(row.copy) if is_lent(row.copy) or row.copy.is_inference() else row.copy
     return row.can_wait or row.is_streamed or row.is_cast
 
 
-def queue(update: Update, rows: Sequence[Row], comm: Comm) -> None:
-    """Hand the shards to the workers.
-
-    Counters are plain tensors, whose readers cannot be made to wait. So the workers get copies, and the true ones
+def _submit(update: Update, rows: Sequence[Row], comm: Comm) -> None:
+    """Counters are plain tensors, whose readers cannot be made to wait. So the workers get copies, and the true ones
     advance now, in an update of no elements. That also checks the settings.
     """
     tasks = [replace(row, tensors=[x if x.ndim else x.clone() for x in row.tensors]) for row in rows]
@@ -82,11 +102,10 @@ def _stream(update: Update, row: Row, comm: Comm) -> None:
     """The gradient stays as it is, and still owes its division."""
     master, gradient, *state = row.tensors
     values, place = on_device(gradient), place_in_forward(master)
-    copy = torch.empty_like(master, dtype=row.copy_dtype, device=comm.device) if row.copy_dtype else None
     whole = Row([master, gradient if values is None else values, *state], row.divisor)
-    task = partial(_update_in_pieces, update.for_pieces(row), whole, copy, comm.device)
+    task = partial(_update_in_pieces, update.for_pieces(row), whole, row.copy, comm.device)
     wait = partial(worker.wait, worker.submit_to_link(task, place, comm))
-    note(master, ShardNotes(wait, copy=copy))
+    note(master, ShardNotes(wait, copy=row.copy))
     note(gradient, ShardNotes(wait, row.divisor, on_device=values))
     for shard in state:
         note(shard, ShardNotes(wait))

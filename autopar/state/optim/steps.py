@@ -24,7 +24,6 @@ from autopar.job.comm.communicator import Comm
 from autopar.state.optim import offloaded, owners
 from autopar.state.optim.updates import Row, Update
 from autopar.state.parameters import ownership, worker
-from autopar.state.parameters.masters import is_offloaded
 from autopar.state.tensors.dtensors import local_of, same_layout, wrap_like
 from autopar.state.tensors.interface import redistribute, spec_of
 from autopar.state.tensors.whole.tensor import WholeDTensor
@@ -70,23 +69,15 @@ def _on_shards(function: Callable[..., None], columns: Columns, settings: dict[s
     is_shared = len({id(g.cell.local) if isinstance(g, WholeDTensor) else id(g) for g in used[1]}) < len(used[1])
     for gradient in used[1] if is_shared else ():  # It must be divided only once, and its rows run in order.
         local_of(gradient)
-    update, queued = Update(function, settings, [bool(column) for column in columns]), []
+    update = Update(function, settings, [bool(column) for column in columns])
+    rows = [(_row(*entries), entries) for entries in zip(*used, strict=True)]
+    unmade = [(index, row) for index, (row, _) in enumerate(rows) if row.lacks_state]
     at_once: dict[torch.device, list[Row]] = defaultdict(list)
-    unmade: list[tuple[int, Row]] = []
-    for index, entries in enumerate(zip(*used, strict=True)):
-        is_hosted = isinstance(entries[0], WholeDTensor) and is_offloaded(entries[0])
-        if (row := _row(*entries)).lacks_state:
-            unmade.append((index, row))
-        elif is_hosted and not is_shared and offloaded.prepare(update, row, entries):
-            queued.append(row)
-            continue
+    for row in (row for row, _ in rows) if is_shared else offloaded.queue(update, rows):
         take_notes(row.tensors[1])
         at_once[row.tensors[0].device].append(row)
-    on_host = update.on_host() if queued or any(device.type == "cpu" for device in at_once) else update
-    if queued:
-        offloaded.queue(on_host, queued, Comm.of(next(p for p in used[0] if isinstance(p, WholeDTensor)).device_mesh))
     for device in sorted(at_once, key=lambda device: device.type == "cpu"):
-        (on_host if device.type == "cpu" else update).run(at_once[device])
+        (update.on_host() if device.type == "cpu" else update).run(at_once[device])
     for index, row in unmade:
         for column, made in zip(used[2:], row.tensors[2:], strict=True):
             if column[index] is None and made is not None:
@@ -99,7 +90,7 @@ def _row(parameter: Tensor, gradient: Tensor, *state: Tensor | None) -> Row:
     if isinstance(parameter, WholeDTensor):
         layout = parameter.cell.spec
         if (notes := notes_of(master := parameter.cell.local)) is not None:
-            row.copy_dtype = None if notes.copy is None else notes.copy.dtype
+            row.copy = notes.copy
             settle(master)
     else:
         master = local_of(parameter)

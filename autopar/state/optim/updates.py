@@ -32,8 +32,8 @@ class Row:
     """Nothing could use one of the shards without waiting for a queued update."""
     is_streamed: bool = False
     is_cast: bool = False
-    copy_dtype: torch.dtype | None = None
-    """Of the master's copy on the device, which a streamed update makes anew."""
+    copy: Tensor | None = None
+    """The master's copy on the device, which a streamed update renews."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Update:
     def on_host(self) -> Update:
         """With copies of its tensors, since schedules and ``GradScaler`` write to theirs."""
         tensors = {name: x.detach().to("cpu", copy=True) for name, x in self.settings.items() if isinstance(x, Tensor)}
-        return replace(self, settings=self.settings | tensors)
+        return replace(self, settings=self.settings | tensors) if tensors else self
 
     def for_pieces(self, row: Row) -> Update:
         """For one tensor at a time. Only the form without lists takes all its counters from the host."""

@@ -82,7 +82,7 @@ def add_on_host(total: Tensor, term: Tensor, comm: Comm, measures: bool) -> Shar
     notes = note(settle(total), ShardNotes())
 
     def add() -> None:
-        total.add_(term)
+        total.add_(settle(term))
         notes.norm = norms_of([total])[0] if measures else None
 
     _adding.append((end := worker.submit(add, math.inf, comm), term.nbytes))

@@ -72,6 +72,8 @@ def submit(task: Task, place: float, comm: Comm, after: threading.Event | None =
     def run() -> None:
         if torch.get_num_threads() != threads:
             torch.set_num_threads(threads)
+        if comm.device.type == "cuda":  # Or waiting for an event would start a context on the first GPU.
+            torch.cuda.set_device(comm.device)
         if after is not None:
             after.wait()
         task()

@@ -57,8 +57,23 @@ class Whole:
     def numpy(self: Any, *, force: bool = False) -> numpy.ndarray:
         """Read-only where one process's array would share the tensor's memory, since this one cannot."""
         array = self.full_tensor().numpy(force=force)
-        array.flags.writeable = sharded_behind(self).device_mesh.device_type != "cpu"
+        if not self._is_of_gpus():
+            array.flags.writeable = False
         return array
+
+    def cpu(self: Any, *args: Any, **kwargs: Any) -> Tensor:
+        """A copy, as for one process on a GPU, even if the tensor is offloaded."""
+        moved = Tensor.cpu(self, *args, **kwargs)
+        return moved.clone() if moved is self and self._is_of_gpus() else moved
+
+    def to(self: Any, *args: Any, **kwargs: Any) -> Tensor:
+        """Likewise for "cpu". A ``torch.device`` may be the tensor's own, to which one process would not copy."""
+        moved = Tensor.to(self, *args, **kwargs)
+        is_named = any(type(arg) is str and arg == "cpu" for arg in (*args, kwargs.get("device")))
+        return moved.clone() if moved is self and is_named and self._is_of_gpus() else moved
+
+    def _is_of_gpus(self: Any) -> bool:
+        return sharded_behind(self).device_mesh.device_type != "cpu"
 
     def storage(self) -> NoReturn:
         """Where safetensors and its users end up when they find no memory."""
