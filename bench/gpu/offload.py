@@ -8,6 +8,7 @@ the peers recompute every block. A peer that is not installed is left out.
 from __future__ import annotations
 
 import argparse
+import gc
 import os
 import re
 import statistics
@@ -172,6 +173,7 @@ def measure(side: str, job: Job, args: argparse.Namespace, pipe: Any) -> Iterato
     if is_cuda:
         torch.cuda.reset_peak_memory_stats()
     run_calls(loop, batch, min(calls, 3))
+    gc.collect()
     seconds = step_seconds(loop, batch, calls, args.steps if calls == 1 else 1)
     row = dict(step_s=statistics.median(seconds), seconds=seconds, host_bytes=resident_bytes() - before_bytes)
     if is_cuda:
@@ -191,7 +193,7 @@ def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", default="", metavar="PATTERN", help="run the rows whose names match")
     parser.add_argument("--layers", type=int, help="in place of each model's own number")
-    parser.add_argument("--steps", type=int, default=3, help="timed steps of one call each")
+    parser.add_argument("--steps", type=int, default=5, help="timed steps of one call each")
     parser.add_argument("--backend", default="inductor", choices=("eager", "inductor"))
     parser.add_argument("--toy", action="store_true", help="narrow models, to try the script on a CPU")
     parser.add_argument("--limit", type=float, default=300, help="seconds after which a process is stopped")
