@@ -270,9 +270,10 @@ def substituted(value: Any, leaves: Sequence[torch.Tensor]) -> Iterator[Any]:
 
 
 def select(output: Any, names: Sequence[str]) -> Any:
-    """A shallow copy of ``output`` in which the entries not named are ``None``."""
-    opened = kind_of(output) in _OPENED
-    held = entries(output) if opened else {}
+    """A shallow copy of ``output`` in which the entries not named are ``None``. A scalar at position 0 is the loss."""
+    held = entries(output) if kind_of(output) in _OPENED else {}
+    if "loss" not in held and getattr(held.get(0), "ndim", None) == 0:
+        names = ["0" if name == "loss" else name for name in names]
     known = [str(key) for key in held]
     known += [field.name for field in fields(output) if field.name not in held] if is_dataclass(output) else []
     for name in names:

@@ -23,6 +23,10 @@ def scaled_losses(folder):
             result.loss = result.loss + result.logits[:, 0].square().mean()
             return result
 
+    class Unnamed(transformers.LlamaForCausalLM):
+        def forward(self, input_ids, attention_mask, labels, **kwargs):
+            return super().forward(input_ids, attention_mask, labels=labels, **kwargs).loss, attention_mask.sum()
+
     def train(kind, make_model, **options):
         collator = transformers.DataCollatorForLanguageModeling(tokenizer(), mlm=False)
         rows = [{"input_ids": row} for row in sentences(16)]
@@ -34,6 +38,7 @@ def scaled_losses(folder):
         # A second forward in backward would have needed a compilation of its own.
         assert [plan.model for plan in ours.model_wrapped.plans] == ["LlamaForCausalLM"]
     train(transformers.Trainer, lambda: Penalised(llama().config))
+    train(transformers.Trainer, lambda: Unnamed(llama().config), fallback="whole")
 
 
 def test_a_script_may_do_anything_to_the_loss(tmp_path):

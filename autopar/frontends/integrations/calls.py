@@ -77,11 +77,18 @@ class TrainerCalls:
                 return result
         if wants_whole or may_share:
             result = run(args, kwargs, outputs=outputs)
-            if is_counted and not context.ran_locally and isinstance(result, dict) and "loss" in result:
-                result["loss"] = result["loss"] / context.comm.size
-            return result
+            return _with_share(result, context.comm.size) if is_counted and not context.ran_locally else result
         shared = kwargs if model else with_loss_shares(module, kwargs)
         result = run(args, shared, outputs=outputs, own_losses=True)
         if shared is not kwargs and result.get("loss") is not None:
             result["loss"] = result["loss"].mean()
         return result
+
+
+def _with_share(result: Any, ranks: int) -> Any:
+    """With one rank's share of the loss, which a trainer takes by its name or else from the first place."""
+    if isinstance(result, dict) and result.get("loss") is not None:
+        result["loss"] = result["loss"] / ranks
+    elif isinstance(result, tuple | list) and getattr(result[0], "ndim", None) == 0:
+        return getattr(result, "_make", type(result))([result[0] / ranks, *result[1:]])
+    return result
