@@ -16,10 +16,6 @@ _SUMMED_TILES = tl.constexpr(32)
 """Hopper's float8 sums keep about 14 bits, so a longer one is added up in parts."""
 PRODUCT = {"ROWS": 128, "COLUMNS": 256, "num_warps": 8, "num_stages": 3}
 """One program's share of a product. It fits the shared memory of every card that has float8."""
-OUTER = dict(PRODUCT)
-TURNED_ROUNDING = 64, 128, 8
-"""The rows, columns and warps of a program that rounds a transposed matrix."""
-TURN_WARPS = 8
 
 
 @triton.jit
@@ -56,7 +52,7 @@ def rounded(x):
     values = x.new_empty((count, rows, padded), dtype=torch.float8_e4m3fn)
     scales = x.new_empty((count, rows), dtype=torch.float32)
     block = min(triton.next_power_of_2(padded), 4096)
-    height, block, warps = (4096 // block, block, 4) if x.stride(2) == 1 else TURNED_ROUNDING
+    height, block, warps = (4096 // block, block, 4) if x.stride(2) == 1 else (128, 64, 8)
     grid = triton.cdiv(rows, height), count
     _round[grid](values, scales, x, rows, length, padded, *x.stride(), height, block, block >= padded, num_warps=warps)
     return values, scales
@@ -206,8 +202,8 @@ def outer(left, right, ends, out, adds):
         padded = rows.values.shape[1]
         turned.append(rows.values.new_empty((tiles, padded, TILE)))
         _turn[(tiles * padded // TILE,)](
-            turned[-1], rows.values, rows.tokens, factors[side:], ends, count, padded, experts, num_warps=TURN_WARPS
+            turned[-1], rows.values, rows.tokens, factors[side:], ends, count, padded, experts, num_warps=4
         )
-    grid = triton.cdiv(height, OUTER["ROWS"]) * triton.cdiv(width, OUTER["COLUMNS"]), count
-    _outer[grid](out, *turned, common, ends, count, height, width, adds, experts, **OUTER)
+    grid = triton.cdiv(height, PRODUCT["ROWS"]) * triton.cdiv(width, PRODUCT["COLUMNS"]), count
+    _outer[grid](out, *turned, common, ends, count, height, width, adds, experts, **PRODUCT)
     return out
