@@ -5,7 +5,7 @@ import torch
 import triton
 import triton.language as tl
 
-_POSITIONS, _CHANNELS = 64, 128
+_POSITIONS, _CHANNELS, _WARPS = 64, 128, 8
 
 
 @triton.jit
@@ -46,6 +46,6 @@ def convolve(shifted, x, weight, documents, step, joins_rows):
     _convolve[grid](
         out, sums, shifted, x, weight.contiguous(), documents if documents is None else documents.contiguous(),
         len(shifted), len(shifted) if joins_rows and documents is not None else length, channels, shifted.stride(0),
-        0 if x is None else x.stride(0), taps, step, _POSITIONS, _CHANNELS, num_warps=8,
+        0 if x is None else x.stride(0), taps, step, _POSITIONS, _CHANNELS, num_warps=_WARPS,
     )  # fmt: skip
     return out if x is None else (out, sums.sum(0).T.to(weight.dtype).contiguous())
