@@ -27,6 +27,8 @@ _FROM_PLAN = (
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _FLOAT8 = {"fp8": "tensorwise", "fp8-rowwise": "rowwise"}
 _FLOATS = {**_HALF, "fp32": torch.float32, "fp64": torch.float64}
+_MEANT = {"fsdp": "zero3", "fp32": None, "float32": None, "dtype": "precision", "gradient_checkpointing": "recompute"}
+"""Other libraries' words, for which the nearest spelling would mislead."""
 
 
 @dataclass(frozen=True)
@@ -94,7 +96,7 @@ def parse_options(given: Mapping[str, Any]) -> Options:
     """Check options as a user wrote them. Case, white space and a byte-order mark in a word do not matter."""
     for name in given:
         if name not in _PARSERS:
-            hint = did_you_mean(name.lower(), _PARSERS) or f" The options are {', '.join(_PARSERS)}."
+            hint = _hint(name.lower(), _PARSERS) or f" The options are {', '.join(_PARSERS)}."
             raise OptionError(f"There is no option {name!r}.{hint}")
     parsed = {name: _PARSERS[name](name, value) for name, value in given.items()}
     if (plan := parsed.get("plan")) is not None:
@@ -135,8 +137,12 @@ def _optional(parse: _Parser) -> _Parser:
     return lambda name, value: None if value is None else parse(name, value)
 
 
+def _hint(word: str, known: Collection[str]) -> str:
+    return f" Did you mean {_MEANT[word]!r}?" if word in _MEANT else did_you_mean(word, known)
+
+
 def _refuse(name: str, value: Any, words: Collection[str], others: str = "") -> OptionError:
-    hint = did_you_mean(_word(value), words) if isinstance(value, str) else ""
+    hint = _hint(_word(value), words) if isinstance(value, str) else ""
     return OptionError(f"`{name}` cannot be {value!r}.{hint} It takes {', '.join(map(repr, words))}{others}.")
 
 

@@ -90,7 +90,8 @@ def read_header(path: Path) -> dict[str, FileTensor]:
     with path.open("rb") as file:
         header_bytes = int.from_bytes(file.read(8), "little")
         if header_bytes > min(size_bytes - 8, MAX_JSON_BYTES):
-            raise CheckpointError(f"{path} is truncated or is not a safetensors file.")
+            advice = "For a file of torch.save, call model.load_state_dict(torch.load(path))."
+            raise CheckpointError(f"{path} is truncated or is not a safetensors file. {advice}")
         text = file.read(header_bytes)
     tensors, end = {}, 0
     try:

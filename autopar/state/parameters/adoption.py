@@ -25,7 +25,7 @@ from autopar.state.tensors.whole.tensor import WholeView
 
 def check_model(model: Any, comm: Comm | None = None) -> None:
     if not isinstance(model, nn.Module):
-        raise OptionError(f"The model is a torch.nn.Module, not {type(model).__name__}.")
+        raise OptionError(f"The model is a torch.nn.Module, not {type(model).__name__}. Build one, and pass it first.")
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         raise OptionError(f"autopar replaces {type(model).__name__}. Pass the model itself, without that wrapper.")
     if any(hasattr(module, "dynamo_ctx") for module in model.modules()):
