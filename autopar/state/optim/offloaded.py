@@ -55,7 +55,7 @@ def _prepare(update: Update, row: Row, entries: Sequence[Any]) -> bool:
         for entry, shard in zip(entries, row.tensors, strict=True)
     )
     residency = residency_of(parameter) or Residency()
-    if all(x.shape == master.shape and x.is_contiguous() for x in (master, *others) if x.ndim):
+    if all(x.is_cpu and x.shape == master.shape and x.is_contiguous() for x in (master, *others) if x.ndim):
         # The gradient does not come back from the device, so the update must not be the one that unscales it.
         row.is_streamed = residency.streams and update.settings.get("grad_scale") is None
         row.is_cast = residency.casts and update.suits_own_kernels(row) and host_adam.kernel() is not None

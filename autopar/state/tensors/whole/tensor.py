@@ -64,13 +64,13 @@ class Whole:
     def cpu(self: Any, *args: Any, **kwargs: Any) -> Tensor:
         """A copy, as for one process on a GPU, even if the tensor is offloaded."""
         moved = Tensor.cpu(self, *args, **kwargs)
-        return moved.clone() if moved is self and self._is_of_gpus() else moved
+        return moved.clone() if self._is_of_gpus() and moved is self else moved
 
     def to(self: Any, *args: Any, **kwargs: Any) -> Tensor:
         """Likewise for "cpu". A ``torch.device`` may be the tensor's own, to which one process would not copy."""
         moved = Tensor.to(self, *args, **kwargs)
         is_named = any(type(arg) is str and arg == "cpu" for arg in (*args, kwargs.get("device")))
-        return moved.clone() if moved is self and is_named and self._is_of_gpus() else moved
+        return moved.clone() if is_named and self._is_of_gpus() and moved is self else moved
 
     def _is_of_gpus(self: Any) -> bool:
         return sharded_behind(self).device_mesh.device_type != "cpu"
