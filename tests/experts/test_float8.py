@@ -1,9 +1,14 @@
 """Routed experts round to float8 under both recipes, alike in every plan, and are priced so."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 import autopar
+from autopar.codegen import widen
+from autopar.ops.kernels.experts.operators import experts_backward
+from autopar.ops.kernels.experts.stack import Stack
 from autopar.strategies import manual
 from tests.experts.layers import Mixture
 from tests.runtime.tools import compiled, ranks, warnings, whole
@@ -22,6 +27,10 @@ def test_every_plan_rounds_alike():
         exact, rounded = (_gradients(precision, "ddp") for precision in ("bf16", "fp8"))
     assert not messages and 0.02 < (rounded - exact).norm() / exact.norm() < 0.1
     assert (_gradients("fp8-rowwise", manual(dp=2, ep=2)) - rounded).norm() < 0.005 * rounded.norm()
+    as_on_a_gpu = mock.patch.object(widen, "_has_float8_experts", lambda op, _: op.node.target is experts_backward)
+    with as_on_a_gpu, mock.patch.object(Stack, "backward", autospec=True, side_effect=Stack.backward) as backward:
+        assert (_gradients("fp8", manual(dp=2, ep=2)) - rounded).norm() < 0.005 * rounded.norm()
+    assert backward.call_args.args[-1] == torch.float32
 
 
 @pytest.mark.parametrize(("tokens", "is_faster"), [(32768, True), (256, False)])

@@ -140,7 +140,7 @@ def _agrees(kernel: Kernel, like: Scan) -> bool:
     state, state_grad = draw(2, rows[0], *like.state_shape[1:])
     decay, beta = -draw(*value.shape[:3]).abs() / 16, draw(*value.shape[:3]).sigmoid().to(value.dtype)
     decay[0, CHUNK + 5] = -torch.inf
-    beta, state = (None if given is None else x for given, x in ((like.beta, beta), (like.state, state)))
-    sample = Scan(query, key, value, decay, beta, state, 0.5, like.unit_keys)
+    optional = None if like.beta is None else beta, None if like.state is None else state
+    sample = Scan(query, key, value, decay, *optional, 0.5, like.unit_keys)
     pairs = zip(results(kernel), results(in_chunks), strict=True)
     return all((x.float() - y.float()).norm() <= _TOLERANCE * y.float().norm() for x, y in pairs)
