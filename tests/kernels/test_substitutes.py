@@ -87,3 +87,13 @@ def test_dropout_keeps_a_boolean_mask():
 def test_a_replaced_method_is_not_substituted(monkeypatch):
     monkeypatch.setattr(torch.nn.SyncBatchNorm, "forward", lambda self, x: x * self.weight + self.bias.exp())
     assert_matches(torch.nn.SyncBatchNorm(3), torch.randn(4, 3))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("first", [False, True])
+def test_torchs_encoder_gives_zeros_for_padding_at_the_ends_in_inference(first):
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
+    encoder, padding = torch.nn.TransformerEncoder(layer, 1).eval(), torch.arange(4) > torch.tensor([[3], [1]])
+    padding[0, 0] = first
+    with torch.no_grad():
+        assert_matches(encoder, torch.randn(2, 4, 8), src_key_padding_mask=padding)

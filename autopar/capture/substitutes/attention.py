@@ -6,9 +6,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from autopar.capture.substitutes.registry import differentiable_gradients, replaces
+from autopar.base.compat.operators import is_traced
+from autopar.capture.substitutes.registry import METHODS, differentiable_gradients, replaces
 from autopar.ops.kernels.attention import attention, attention_backward
 from autopar.ops.kernels.attention.backends import EXACT_WHEN_BLIND
 from autopar.ops.kernels.attention.dense import enabled_kernels
@@ -98,3 +99,24 @@ def _scaled_dot_product_attention(
 
 def _merge_batch(x: Tensor, batch: torch.Size) -> Tensor:
     return (x if x.shape[:-3] == batch else x.expand(*batch, *x.shape[-3:])).flatten(0, -4)
+
+
+def _nested_encoder(
+    encoder: Any, src: Tensor, mask: Any = None, src_key_padding_mask: Any = None, is_causal: bool | None = None
+) -> Any:
+    """In inference torch's encoder cuts the rows' ends off, if all padding lies there, and puts zeros back."""
+    first, padding = encoder.layers[0], src_key_padding_mask
+    may_nest = getattr(encoder, "use_nested_tensor", False) and torch.backends.mha.get_fastpath_enabled()
+    has_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in (src, *first.parameters()))
+    is_inference = not (first.training or has_gradient or torch.is_autocast_enabled())
+    if not (may_nest and is_inference and is_traced(src) and src.ndim == 3) or padding is None or mask is not None:
+        return NotImplemented
+    for layer in encoder.layers:
+        src = layer(src, src_key_padding_mask=padding, is_causal=bool(is_causal))
+    is_padded = padding != 0
+    is_at_ends = (is_padded[:, 1:] >= is_padded[:, :-1]).all()
+    src = src.masked_fill((is_padded & is_at_ends)[..., None], 0.0)
+    return src if encoder.norm is None else encoder.norm(src)
+
+
+METHODS[nn.TransformerEncoder, "forward"] = _nested_encoder
