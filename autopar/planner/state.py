@@ -49,7 +49,9 @@ def update_times(state: StateBytes, policy: Policy, cluster: Cluster) -> UpdateT
     """With whatever brings the new weight to the device."""
     residency, held = policy.residency, state.master + state.optimizer
     if not policy.offload:
-        return UpdateTimes((state.updated + residency.keeps_copy * state.gradient / 2) / cluster.memory_bandwidth)
+        # A CPU's other kernels find much in its cache, which the optimizer's state does not fit.
+        bandwidth = cluster.host_memory_bandwidth if cluster.device_type == "cpu" else cluster.memory_bandwidth
+        return UpdateTimes((state.updated + residency.keeps_copy * state.gradient / 2) / bandwidth)
     if residency.streams:
         up = held + (not residency.keeps_gradient) * state.gradient + (not residency.keeps_copy) * state.master
         down, on_device, on_host = held, state.updated, 0

@@ -42,6 +42,7 @@ from autopar.space.nodes import Slot
 
 _WORTHWHILE_S = 5e-3
 """A plan whose products, attention and convolutions take less is not timed."""
+_CACHE_BYTES = 48 << 20
 _TRUSTING = re.compile(r"\.(binary_cross_entropy|masked_scatter|fractional_max_pool[23]d)\.")
 """These trust their operands' values, such as a mask's count. On a GPU, made-up ones would end the process."""
 
@@ -204,10 +205,12 @@ def _resolved(arguments: Any, operands: Sequence[Any], hints: Hints) -> Any:
 
 
 def _prepared(
-    call: Instruction, operands: Sequence[_Operand], hints: Hints, device: torch.device, is_signed: bool
+    call: Instruction, operands: Sequence[_Operand], hints: Hints, device: torch.device, is_heavy: bool
 ) -> Callable[[], Any]:
     assert callable(call.function)
-    args, kwargs = _resolved((call.args, call.kwargs), [x.made_up(device, is_signed) for x in operands], hints)
+    args, kwargs = _resolved((call.args, call.kwargs), [x.made_up(device, is_heavy) for x in operands], hints)
+    if is_heavy and device.type == "cpu":
+        torch.ones(_CACHE_BYTES, dtype=torch.uint8, device=device)  # A step finds its weights out of the cache too.
     return partial(call.function, *args, **kwargs)
 
 

@@ -28,7 +28,7 @@ from autopar.job.hardware.record import ClusterRecord
 from autopar.job.mesh import reshaped
 from autopar.job.rendezvous import host_identity
 
-_REVISION = 8
+_REVISION = 9
 """Raise it when the probes or the transports change, so that older measurements are not used."""
 _SETTINGS = re.compile(r"(NCCL|GLOO)_(?!HOSTID|COMM_ID|RAS_ADDR|DEBUG|.*DUMP_FILE)")
 """Not those that name a host, or a job's log."""

@@ -169,7 +169,8 @@ def _together_s(comm: Comm, call: Callable[[], object], trials: int, repeats: in
 
 def _cpu_timings() -> dict[str, float]:
     device, scale = torch.device("cpu"), min(torch.get_num_threads(), 8)
-    timings = {"issue": _issue_s(device), "optimizer": _optimizer_s(4 * MIB * scale), **_cpu_light_timings(scale)}
+    timings = {"issue": _issue_s(device), **_cpu_light_timings(scale)}
+    timings["optimizer"] = typical_s(_adam_step(size := max(4 * scale, 16) * MIB), device) / (_ADAM_PASSES * size)
     # A kernel in a graph comes with views, and finds its code out of the cache.
     timings["launch"] = 4 * timings["issue"]
 
@@ -272,10 +273,6 @@ def _host_timings(comm: Comm) -> dict[str, float]:
 def _issue_s(device: torch.device) -> float:
     x = torch.zeros(8, dtype=torch.float32, device=device)
     return min(typical_s(lambda: torch.ops.aten.add.Tensor(x, x), device, repeats=100) for _ in range(8))
-
-
-def _optimizer_s(size_bytes: int) -> float:
-    return typical_s(_adam_step(size_bytes), torch.device("cpu")) / (_ADAM_PASSES * size_bytes)
 
 
 def _adam_step(size_bytes: int) -> Callable[[], object]:
