@@ -67,6 +67,20 @@ def statistics_are_logged(wrap, rows):
 
 
 @habit
+def weights_are_read_in_inference_mode(wrap, rows):
+    model, _ = started(wrap, rows)
+    reads = (torch.Tensor.half, lambda w: w.double().norm(), lambda w: w.cpu()[1], lambda w: w.t().reshape(-1))
+    with torch.inference_mode():
+        best, clone = copy.deepcopy(model.state_dict()), model.first.weight.clone()
+        yield [read(w) for read in reads for w in (model.first.weight, model.first.weight.grad, clone)]
+        model.first.weight[2].zero_()
+    yield [read(clone) for read in reads], clone.detach(), state(model)
+    model.load_state_dict(best)
+    train(model, rows, optim.SGD(model.parameters(), lr=0.1), 1)
+    yield state(model)
+
+
+@habit
 def weights_are_penalised(wrap, rows):
     model, used = started(wrap, rows)
     anchors, w = [data(*p.shape, 1)[..., 0] for p in model.parameters()], model.first.weight

@@ -25,7 +25,7 @@ from autopar.state.tensors.dtensors import local_of, same_layout, wrap, wrap_lik
 from autopar.state.tensors.placements import OnStages, storage_spec
 from autopar.state.tensors.whole import operators, pickling, ranks
 from autopar.state.tensors.whole.calls import OperatorCall
-from autopar.state.tensors.whole.views import ViewTensor, sharded_behind, whole_of
+from autopar.state.tensors.whole.views import ViewTensor, sharded_behind, view_like, whole_of
 
 _ALIASES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
 _CLEARING = ("zero_", "_foreach_zero_")
@@ -40,8 +40,12 @@ class Whole:
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if operator in _ALIASES and isinstance(args[0], WholeDTensor):
             ranks.expect_gradient(args[0])
-            return ranks.alias_of(args[0])
+            return view_like(args[0], lambda: ranks.alias_of(args[0]))
         call = OperatorCall(operator, args, kwargs or {})
+        # Autograd takes `to` and `reshape` apart, into a view or a copy. In inference it is not asked.
+        is_inference = torch.is_inference_mode_enabled() or any(map(Tensor.is_inference, call.tensors))
+        if is_inference and (result := operator.decompose(*call.args, **call.kwargs)) is not NotImplemented:
+            return result
         for tensor in call.tensors:
             ranks.before_use(sharded_behind(tensor), call.name in _CLEARING and isinstance(tensor, DTensor))
         return operators.run(call, WholeView)

@@ -56,4 +56,13 @@ def view(call: OperatorCall, kind: type[ViewTensor]) -> Any:
         return result
 
     blank = whole_of(source, call.name, lambda t, _: torch.empty(t.shape, dtype=t.dtype, device="meta"))
-    return map_tensors(made, call.operator(blank, *call.args[1:], **call.kwargs))
+    metas = call.operator(blank, *call.args[1:], **call.kwargs)
+    return view_like(source, lambda: map_tensors(made, metas))
+
+
+def view_like(source: Tensor, make: Callable[[], Any]) -> Any:
+    """A view is an inference tensor if its source is one, whatever the mode."""
+    if source.is_inference() == torch.is_inference_mode_enabled():
+        return make()
+    with torch.inference_mode(source.is_inference()):
+        return make()
