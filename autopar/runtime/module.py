@@ -27,6 +27,20 @@ from autopar.state.parameters.precision import cast, model_dtype
 from autopar.state.parameters.wrapper import Wrapper
 from autopar.state.tensors.conversion import laid_out_like
 
+_CONTAINER_METHODS = ("__getitem__", "__setitem__", "__delitem__", "__contains__", "__len__", "__iter__")
+_OVERRIDABLE_METHODS = (
+    *("load_state_dict", "parameters", "named_parameters", "buffers", "named_buffers"),
+    *("zero_grad", "requires_grad_", "eval", "apply", "extra_repr"),
+)
+
+
+def _delegate(name: str) -> Callable[..., Any]:
+    def method(self: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
+        result = getattr(self.module, name)(*args, **kwargs)
+        return self if result is self.module else result
+
+    return method
+
 
 class ParallelModule(Wrapper):
     """A model that runs on a mesh. It has the original's parameters, buffers and children, under their own names."""
@@ -53,7 +67,9 @@ class ParallelModule(Wrapper):
             vars(forward).update(__signature__=inspect.signature(original))
             forward.__doc__ = original.__doc__
         members = {
-            name: _delegate(name) for name in ("__getitem__", "__len__", "__iter__") if hasattr(model_class, name)
+            name: _delegate(name)
+            for name in (*_CONTAINER_METHODS, *_OVERRIDABLE_METHODS)
+            if getattr(model_class, name, None) is not getattr(nn.Module, name, None)
         }
         return type(
             f"Parallel{model_class.__name__}",
@@ -130,11 +146,11 @@ class ParallelModule(Wrapper):
         """Trainers ask twice a step, while the device waits."""
         return self._context.tree.parameters() if recurse else super().parameters(False)
 
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module.state_dict(*args, **kwargs)
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self.module._load_from_state_dict(*args, **kwargs)
+    state_dict = _delegate("state_dict")
+    _load_from_state_dict = _delegate("_load_from_state_dict")
+    register_state_dict_pre_hook = _delegate("register_state_dict_pre_hook")
+    register_state_dict_post_hook = _delegate("register_state_dict_post_hook")
+    register_load_state_dict_pre_hook = _delegate("register_load_state_dict_pre_hook")
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         context = self._context
@@ -198,7 +214,3 @@ def _accept_any_layout(
         if isinstance(parameter, DTensor) and isinstance(value, Tensor) and value.shape == parameter.shape:
             metadata["assign_to_params_buffers"] = False
             state[prefix + key] = laid_out_like(value, parameter)
-
-
-def _delegate(name: str) -> Callable[..., Any]:
-    return lambda self, *args: getattr(self.module, name)(*args)

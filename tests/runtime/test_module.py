@@ -151,6 +151,30 @@ def test_it_stands_in_for_the_original():
     assert_close(twin(data(6, 8).double())["loss"], plain(data(6, 8).double())["loss"])
 
 
+class Customised(nn.Sequential):
+    def load_state_dict(self, state):
+        return super().load_state_dict({name.removeprefix("old."): value for name, value in state.items()})
+
+    def requires_grad_(self, requires_grad=True):
+        self[-1].requires_grad_(requires_grad)
+        return self
+
+
+@ranks(2)
+def test_the_originals_overrides_items_and_state_hooks_count():
+    def script(module):
+        torch.manual_seed(0)
+        module[2] = nn.Linear(16, 3)
+        del module[1]
+        assert module.requires_grad_(False) is module
+        module.register_state_dict_post_hook(lambda _, state, *rest: state.update(extra=torch.ones(())))
+        module.register_load_state_dict_pre_hook(lambda _, state, *rest: state.pop("extra"))
+        module(data(6, 8)).square().sum().backward()
+        module.load_state_dict({f"old.{name}": value * 2 for name, value in module.state_dict().items()})
+
+    on_both(*twins(Customised(*mlp())), script)
+
+
 @ranks(2)
 def test_a_meta_model_runs_once_it_is_filled():
     plain = Heads()
