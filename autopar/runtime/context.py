@@ -63,6 +63,8 @@ class ModelContext:
         """Whether the model's latest call ran as Python."""
         self.ran_locally = False
         """Whether it did so on this rank's own rows."""
+        self.shares_buffers = True
+        """Whether buffers that ranks change from their own rows get the first one's values: DDP's option."""
         self.check_caller: Callable[[], None] = lambda: None
         """Refuses the first call of a kind, if it comes from a trainer that has set no ``around``."""
         self.around: Callable[..., Any] | None = None

@@ -60,7 +60,28 @@ def train(model, attached, save=None, load=None):
     return seen, {name: value.cpu() for name, value in accelerator.get_state_dict(model).items()}
 
 
+class Counting(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.seen = nn.Buffer(torch.zeros(()))
+
+    def forward(self, x):
+        self.seen += x.sum().item()
+        return super().forward(x).sum()
+
+
+def keeps_its_own_buffers():
+    handler = accelerate.DistributedDataParallelKwargs(broadcast_buffers=False)
+    accelerator = accelerate.Accelerator(cpu=not torch.cuda.is_available(), kwargs_handlers=[handler])
+    autopar.attach(accelerator, **OPTIONS)
+    model = accelerator.prepare(Counting())
+    for _ in range(2):
+        accelerator.backward(model(torch.full((2, 4), 1.0 + dist.get_rank())))
+    assert model.seen == 16 * (1 + dist.get_rank())
+
+
 def beside_ddp(folder):
+    keeps_its_own_buffers()
     for number, make in enumerate((lambda: llama(tie_word_embeddings=True), Tagger)):
         ours, theirs = folder / f"autopar {number}", folder / f"ddp {number}"
         expected = train(make(), False, save=theirs)

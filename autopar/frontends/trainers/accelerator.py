@@ -77,14 +77,11 @@ class AttachedAccelerator(Accelerator):
                 model.forward = vars(model).pop("_original_forward")
             compiled = self.autopar.compile(model, self.device, self.num_processes, trains)
             if trains:
-                compiled.register_forward_pre_hook(functools.partial(self._before_forward, BufferSync(model)))
+                buffers = BufferSync(model, is_wanted=self.ddp_handler is None or self.ddp_handler.broadcast_buffers)
+                compiled.register_forward_pre_hook(lambda *_: buffers.start_step())
             self.autopar_models[id(model)] = compiled
             self._note_optimizers()
         return self.autopar_models[id(model)]
-
-    def _before_forward(self, buffers: BufferSync, *_: Any) -> None:
-        if self.ddp_handler is None or self.ddp_handler.broadcast_buffers:
-            buffers.start_step()
 
     def prepare_model(self, model: Any, device_placement: bool | None = None, evaluation_mode: bool = False) -> Any:
         if next(model.parameters(), None) is None:

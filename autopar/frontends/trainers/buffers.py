@@ -16,13 +16,14 @@ from autopar.state.parameters.adoption import synchronised_buffers
 class BufferSync:
     """As under DDP, the first step takes the first rank's buffers, and so does each that follows a reduction."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, *, is_wanted: bool = True) -> None:
         context = context_of(model)
         assert context is not None
+        context.shares_buffers = is_wanted
         self._context, self._is_due = context, True
 
     def start_step(self, may_reduce: bool = True) -> None:
-        if self._is_due and self._context.comm.size > 1:
+        if self._is_due and self._context.shares_buffers and self._context.comm.size > 1:
             _broadcast(self._context.model, self._context.comm)
         is_deferred = any(deferral.is_allowed for deferral in self._context.deferrals)
         self._is_due = may_reduce and torch.is_grad_enabled() and not is_deferred

@@ -122,7 +122,7 @@ class Fallback:
                 yield
         except autograd.StopRecomputation as error:
             stopped = error
-        if any(version_of(buffer) != version for buffer, version in buffers):
+        if context.shares_buffers and any(version_of(buffer) != version for buffer, version in buffers):
             self.server.take_first_buffers()
         if not gatherer.is_alone:
             agreement.require_equal(context.comm, {"step": f"returning from {part.title}"})
