@@ -14,9 +14,9 @@ from tests.experts.layers import Mixture
 from tests.runtime.tools import compiled, ranks, warnings, whole
 
 
-def _gradients(precision, strategy):
+def _gradients(precision, strategy, **options):
     torch.manual_seed(0)
-    model = compiled(Mixture(biases=True), precision=precision, strategy=strategy)
+    model = compiled(Mixture(biases=True), precision=precision, strategy=strategy, **options)
     model(torch.randn(64, 16)).float().square().mean().backward()
     return torch.cat([whole(p.grad).flatten() for p in (model.up, model.down, model.up_bias, model.down_bias)])
 
@@ -29,7 +29,8 @@ def test_every_plan_rounds_alike():
     assert (_gradients("fp8-rowwise", manual(dp=2, ep=2)) - rounded).norm() < 0.005 * rounded.norm()
     as_on_a_gpu = mock.patch.object(widen, "_has_float8_experts", lambda op, _: op.node.target is experts_backward)
     with as_on_a_gpu, mock.patch.object(Stack, "backward", autospec=True, side_effect=Stack.backward) as backward:
-        assert (_gradients("fp8", manual(dp=2, ep=2)) - rounded).norm() < 0.005 * rounded.norm()
+        wide = _gradients("fp8", manual(dp=2, ep=2), cluster="h100:2")
+    assert (wide - rounded).norm() < 0.005 * rounded.norm()
     assert backward.call_args.args[-1] == torch.float32
 
 
