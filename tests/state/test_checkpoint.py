@@ -9,6 +9,7 @@ import shutil
 import sys
 from pathlib import Path
 
+import numpy
 import pytest
 import safetensors.torch
 import torch
@@ -244,3 +245,12 @@ def test_a_killed_save_leaves_the_old_checkpoint_or_the_new(tmp_path, stride):
         outcomes.add(found == value)
     autopar.save(tmp_path, model)
     assert outcomes == {False, True} and len(os.listdir(tmp_path)) == 2
+
+
+def test_numpys_generator_resumes(tmp_path):
+    generator, model = numpy.random.RandomState(0), nn.Linear(2, 2)
+    autopar.save(tmp_path, model, extra=[generator.get_state(), numpy.arange(4)[::-1]])
+    expected = generator.rand()
+    state, backwards = autopar.load(tmp_path, model)
+    generator.set_state(state)
+    assert generator.rand() == expected and backwards.tolist() == [3, 2, 1, 0]

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy
+import torch
 from torch import Tensor
 
 from autopar.base.errors import CheckpointError
@@ -19,6 +20,8 @@ def encode(value: Any, place: str, add_tensor: Callable[[str, Tensor], str]) -> 
         value = value.item()
     if isinstance(value, Tensor):
         return {"$tensor": add_tensor(place, value)}
+    if isinstance(value, numpy.ndarray) and value.dtype.kind in "biufc":
+        return {"$array": add_tensor(place, torch.from_numpy(value.copy()))}
     if isinstance(value, float) and not math.isfinite(value):
         return {"$float": repr(value)}
     if value is None or isinstance(value, bool | int | float | str):
@@ -33,8 +36,8 @@ def encode(value: Any, place: str, add_tensor: Callable[[str, Tensor], str]) -> 
         plain = all(type(key) is str and not key.startswith("$") for key in value)
         return dict(pairs) if plain else {"$dict": pairs}  # type: ignore[arg-type]
     raise CheckpointError(
-        f"{place!r} is a {type(value).__name__}. A checkpoint holds only tensors, numbers, strings, None, and lists, "
-        "tuples and dicts of them, so that loading it never runs code."
+        f"{place!r} is a {type(value).__name__}. A checkpoint holds only tensors, arrays, numbers, strings, None, "
+        "and lists, tuples and dicts of them, so that loading it never runs code."
     )
 
 
@@ -46,6 +49,8 @@ def decode(value: Any, get_tensor: Callable[[str], Any]) -> Any:
     match value:
         case {"$tensor": key}:
             return get_tensor(key)
+        case {"$array": key}:
+            return get_tensor(key).numpy()
         case {"$float": text}:
             return float(text)
         case {"$tuple": items}:
