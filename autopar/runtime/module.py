@@ -195,7 +195,8 @@ class ParallelModule(Wrapper):
         super().__delattr__(name) if name in vars(self) else delattr(self.module, name)
 
     def __dir__(self) -> list[str]:
-        return sorted({*super().__dir__(), *dir(self.module), "stats"})
+        public = (name for name in vars(ParallelModule) if not name.startswith("_"))
+        return sorted({*super().__dir__(), *dir(self.module), *public, "stats"})
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ParallelModule:
         """A collective call. The copy has the same options and storage, and is planned at its first call."""

@@ -5,6 +5,7 @@ rank's rows of a tensor or leaves all of them.
 """
 
 import copy
+import inspect
 
 import pytest
 import torch
@@ -441,4 +442,8 @@ def test_what_cannot_see_through_a_program_is_refused():
     for transform in (torch.func.grad, torch.func.vmap):
         with pytest.raises(autopar.AutoparError, match=r"torch\.func"):
             transform(model)(X)
+    for export in (torch.jit.trace, torch.export.export):
+        with pytest.raises(autopar.AutoparError, match="full_state_dict"):
+            export(model, (X,))
+    assert "plans" in dict(inspect.getmembers(model))
     model(X).backward()

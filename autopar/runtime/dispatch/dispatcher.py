@@ -77,6 +77,11 @@ class Dispatcher:
                 "Forward-mode AD and the transforms of torch.func, such as jvp, grad and vmap, cannot see through "
                 "a compiled model. Use them inside forward, or take gradients with torch.autograd.grad."
             )
+        if torch.jit.is_tracing() or torch.compiler.is_exporting():
+            raise AutoparError(
+                "A compiled model cannot be traced for TorchScript, ONNX or torch.export. On every rank, call "
+                "`state = autopar.full_state_dict(model)`. Load that into a plain model, and export that one."
+            )
         run, around = functools.partial(self._call_outermost, method), self.context.around
         return around(run, self.part.module, args, kwargs) if around else run(args, kwargs)
 
