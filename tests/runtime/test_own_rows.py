@@ -167,3 +167,12 @@ def test_whole_batches_are_compared_at_every_call():
             with pytest.raises(autopar.RankMismatchError, match=r'data of args.0.*batch="local"'):
                 model(x.roll(rank, 0))
             model(x).backward()
+
+
+@ranks(2)
+def test_torchs_encoder_may_nest_a_ranks_own_rows():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1).eval()
+    plain, model = twins(encoder, batch="local", fallback="local")
+    x, padding = data(2, 4 + get_rank(), 8), torch.arange(4 + get_rank()) > torch.tensor([[3], [1]])
+    with torch.no_grad():
+        assert_close(*(each(x, src_key_padding_mask=padding) for each in (model, plain)))

@@ -95,7 +95,9 @@ class Dispatcher:
         options = CallOptions(
             method, is_nested=True, is_whole=not gatherer.is_local, keeps_rows_apart=gatherer.is_local
         )
-        if not autograd.in_transform() and (options.is_whole or self._may_join(gatherer, options, args, kwargs)):
+        # torch's encoder hands its layers a nested tensor, which has no shape.
+        is_plain = not autograd.in_transform() and not any(type(x) is Tensor and x.is_nested for x in args)
+        if is_plain and (options.is_whole or self._may_join(gatherer, options, args, kwargs)):
             return self._call(args, kwargs, options, gatherer)
         return self.fallback.run_nested(gatherer, self.part, method, args, kwargs)
 
