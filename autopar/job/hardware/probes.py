@@ -66,6 +66,7 @@ def device_figures(comm: Comm, default: Kernels, crowding: float) -> tuple[Kerne
     timings = partial(_gpu_timings, comm.device, default) if comm.device.type == "cuda" else _cpu_timings
     own = attempted(comm, "measuring the devices", timings)
     own |= _host_timings(comm) if comm.device.type == "cuda" else {}
+    own["issue"] = min(own["issue"], _issue_s(comm.device))  # A host's slow spell can outlast one probe.
     everyone = comm.gather_objects(own)
     # Each entry is seconds per unit: per call, per byte or per operation.
     cost = {name: crowding * statistics.median_low(each[name] for each in everyone) for name in own}
