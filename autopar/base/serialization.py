@@ -21,11 +21,11 @@ T = TypeVar("T")
 
 Positive = Annotated[float, pydantic.Field(gt=0, lt=1e30)]
 NotNegative = Annotated[float, pydantic.Field(ge=0, lt=1e30)]
-Share = Annotated[float, pydantic.Field(ge=0, le=1)]
+Proportion = Annotated[float, pydantic.Field(ge=0, le=1)]
 Unbounded = Annotated[float, pydantic.Field(allow_inf_nan=True)]
 """Other floats must be finite."""
 Count = Annotated[int, pydantic.Field(gt=0, lt=2**63)]
-Whole = Annotated[int, pydantic.Field(ge=0, lt=2**63)]
+Natural = Annotated[int, pydantic.Field(ge=0, lt=2**63)]
 
 
 def dump(record: Any, kind: type) -> Any:

@@ -18,7 +18,7 @@ from autopar.base.garbage import collected_rarely
 from autopar.capture import leaks
 from autopar.capture.blame import Refusal, trace_error
 from autopar.capture.loops.indices import Unroll
-from autopar.capture.loops.rolling import Site
+from autopar.capture.loops.rolling import LoopSite
 from autopar.capture.precision import wrongly_rounded
 from autopar.capture.python.holders import StateChanges, difference
 from autopar.capture.tracer import Tracer
@@ -36,7 +36,7 @@ def capture(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], set
     Only the shapes and dtypes of tensors are used. The model, the arguments and the random number generators are left
     as they were, also on failure. ``TraceError`` names the line at which a graph would stop being faithful.
     """
-    once = partial(_capture_once, model, args, kwargs, Counter[Site](), keeps_ties=False)
+    once = partial(_capture_once, model, args, kwargs, Counter[LoopSite](), keeps_ties=False)
     with _LOCK, collected_rarely():
         first, notes = once(settings)
         # One graph serves ``labels=input_ids`` and any other labels, unless forward could tell the two apart.
@@ -79,7 +79,7 @@ def _capture_once(
     model: nn.Module,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
-    failures: Counter[Site],
+    failures: Counter[LoopSite],
     settings: Settings,
     keeps_ties: bool,
 ) -> tuple[Trace, StateChanges]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from autopar.base.errors import AutoparError
 from autopar.capture.checks import Check
 from autopar.capture.python import holders
-from autopar.capture.sharing import View, overlap
+from autopar.capture.sharing import OutputView, overlap
 from autopar.ir import tree
 from autopar.ir.layout.sizes import Hints
 
@@ -49,7 +49,7 @@ class Rebuild:
     state_length: int
     state: Mapping[int, Callable[[], Any]]
     """The few of them that are needed."""
-    views: Sequence[View]
+    views: Sequence[OutputView]
     checks: Sequence[Check]
     separate: Sequence[tuple[int, int, str]] = ()
     """Pairs of known tensors that must not overlap, since one is written in place, and their names."""

@@ -1,4 +1,4 @@
-"""``Results``: what leaves one traced call, by being returned or by being stored in Python's state."""
+"""``CallResults``: what leaves one traced call, by being returned or by being stored in Python's state."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from autopar.capture.symbols import Symbols, meta_of
 from autopar.ir import tree
 
 
-class Results:
+class CallResults:
     """Whatever the call did not make leaves as the very object that the caller has."""
 
     def __init__(self, recorder: Recorder, symbols: Symbols, sources: Sources, state: PythonState) -> None:

@@ -25,7 +25,7 @@ aten = torch.ops.aten
 
 
 @dataclass(frozen=True)
-class View:
+class OutputView:
     """How to make an output from its base."""
 
     output: int
@@ -38,7 +38,7 @@ class View:
     """The base's dimensions that no step touches, so that a rank's own rows there do as well as all."""
     is_detached: bool
 
-    def settled(self, settle: Callable[[Any], Any]) -> View:
+    def settled(self, settle: Callable[[Any], Any]) -> OutputView:
         steps = [(target, map_aggregate(args, settle), index) for target, args, index in self.steps]
         return replace(self, base_shape=tuple(map(settle, self.base_shape)), steps=steps)
 
@@ -78,7 +78,7 @@ class Views:
             if len(views) > 1 and statically_known_true(sum(view.numel() for view in views) > base.numel())
         ]
 
-    def find(self, outputs: Sequence[Tensor], known: Mapping[int, Tensor], kept: Container[int]) -> list[View]:
+    def find(self, outputs: Sequence[Tensor], known: Mapping[int, Tensor], kept: Container[int]) -> list[OutputView]:
         """``known`` are the inputs and buffers by position. The outputs in ``kept`` must stay the graph's own."""
         bases = {self._alias_of(tensor): (position, False, tensor) for position, tensor in known.items()}
         depths = [(len(list(_lineage(self._alias_of(x)))), not x.requires_grad, i) for i, x in enumerate(outputs)]
@@ -94,7 +94,9 @@ class Views:
             bases.setdefault(lineage[0], (index, True, output))
         return views
 
-    def _view(self, index: int, output: Tensor, at: int, is_output: bool, base: Tensor, path: list[Alias]) -> View:
+    def _view(
+        self, index: int, output: Tensor, at: int, is_output: bool, base: Tensor, path: list[Alias]
+    ) -> OutputView:
         steps: list[Any] = [alias.step for alias in reversed(path)]
         calls = [
             (aten.view.default, (list(step.value.shape),), None)
@@ -105,7 +107,7 @@ class Views:
         has_sizes = any(target in (aten.view.default, aten.expand.default) for target, _, _ in calls)
         kept = set() if has_sizes else set(_extents(output))
         whole = {dim for dim, extent in enumerate(_extents(base)) if extent in kept}
-        return View(index, at, is_output, meta_of(base).shape, calls, whole, not output.requires_grad)
+        return OutputView(index, at, is_output, meta_of(base).shape, calls, whole, not output.requires_grad)
 
 
 def _lineage(alias: Alias | None) -> Iterator[Alias]:

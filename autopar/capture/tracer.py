@@ -15,13 +15,13 @@ from autopar.capture.blame import Refusal
 from autopar.capture.dispatch import RecordingMode
 from autopar.capture.effects import Change
 from autopar.capture.finish import finish
-from autopar.capture.loops.rolling import Loops, Site
+from autopar.capture.loops.rolling import Loops, LoopSite
 from autopar.capture.patches import isolated, patched
 from autopar.capture.precision import LossesInFloat32, product_dtype
 from autopar.capture.python.holders import Holder, StateChanges, difference
 from autopar.capture.python.stand_ins import StandIns
 from autopar.capture.python.state import PythonState
-from autopar.capture.results import Results
+from autopar.capture.results import CallResults
 from autopar.capture.sources import Sources, constant_getter
 from autopar.capture.substitutes import substituted
 from autopar.capture.symbols import Symbols, meta_of
@@ -37,7 +37,7 @@ class Tracer:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         settings: Settings,
-        failures: Mapping[Site, int],
+        failures: Mapping[LoopSite, int],
         keeps_ties: bool,
     ) -> None:
         """Without ``keeps_ties``, a tensor that is passed twice is traced as two."""
@@ -126,7 +126,7 @@ class Tracer:
         if self.settings.precision is not None:
             stack.enter_context(LossesInFloat32())
 
-    def _run(self) -> Results:
+    def _run(self) -> CallResults:
         low = None if self.settings.follows_autocast else self.settings.precision
         fakes = [self.sources.fakes[node] for node in self.inputs]
         given = [fake.to(low) if low and fake.is_floating_point() else fake for fake in fakes]
@@ -135,7 +135,7 @@ class Tracer:
         self._update_inputs(given, versions)
         self.sources.adopt_outside_tensors()
         after_forward = self.state.changes()
-        results = Results(self.recorder, self.symbols, self.sources, self.state)
+        results = CallResults(self.recorder, self.symbols, self.sources, self.state)
         outputs = results.collect(output, arguments, self.inputs, changes, after_forward)
         self.loops.check(value for structure in results.structures for value in tree.foreign_objects(structure))
         self._check_autograd_state(outputs)
@@ -200,7 +200,7 @@ class Tracer:
             name = self.joint.sources[loose[position]].name
             raise Refusal(f"uses {name}, which needs a gradient but is neither one of its parameters nor an input")
 
-    def _backward(self, outputs: Sequence[Tensor], results: Results) -> None:
+    def _backward(self, outputs: Sequence[Tensor], results: CallResults) -> None:
         starts = self.settings.tangents
         if starts is None:
             starts = results.bases_of(gradients.guess_tangents(outputs, self.joint.output_names))

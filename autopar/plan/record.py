@@ -11,20 +11,20 @@ from typing import Annotated, Any
 import torch
 from pydantic import Field
 
-from autopar.base.serialization import Count, NotNegative, Unbounded, Whole, stored_as
+from autopar.base.serialization import Count, Natural, NotNegative, Unbounded, stored_as
 from autopar.ir.layout.spec import MeshShape, ShardingSpec
 from autopar.ir.residency import Residency
 from autopar.job.hardware.cluster import Cluster
 
-Layout = Annotated[ShardingSpec, stored_as(ShardingSpec.parse, str)]
+StoredSpec = Annotated[ShardingSpec, stored_as(ShardingSpec.parse, str)]
 
 
 @dataclass(frozen=True)
 class Alternative:
     """Another way to treat a parameter, and what it would change if nothing else moved. Equal blocks move together."""
 
-    spec: Layout
-    storage: Layout
+    spec: StoredSpec
+    storage: StoredSpec
     zero: int
     offload: bool
     extra_time: Unbounded
@@ -33,12 +33,12 @@ class Alternative:
 
 @dataclass(frozen=True)
 class ParamPlan:
-    shape: tuple[Whole, ...]
+    shape: tuple[Natural, ...]
     dtype: str
     """Of the master, such as ``"float32"``."""
-    spec: Layout
+    spec: StoredSpec
     """The layout in use."""
-    storage: Layout
+    storage: StoredSpec
     """The layout of the master: whole dimensions, with axes in mesh order."""
     zero: Annotated[int, Field(ge=0, le=3)]
     offload: bool
@@ -118,10 +118,10 @@ class Span:
 class StagePlan:
     """The ranks that run one stage of a pipeline."""
 
-    blocks: tuple[Whole, ...]
+    blocks: tuple[Natural, ...]
     """Positions in the plan's ``blocks``."""
     busy_time: float
-    peak_memory: Whole
+    peak_memory: Natural
     in_flight: int
     """The most micro-batches whose activations it holds at once, counting each of its chunks apart."""
 
@@ -130,7 +130,7 @@ class StagePlan:
 class TimedAction:
     """A stage's work on one micro-batch, on the simulated schedule."""
 
-    stage: Whole
+    stage: Natural
     kind: str
     """``"forward"``, ``"backward"``, or ``"weights"`` where the weights' gradients are computed apart."""
     chunk: int
@@ -153,9 +153,9 @@ class PlanRecord:
     """The options that shaped the plan, as JSON values."""
     step_time: NotNegative
     """Of ``settings["accumulation"]`` calls and one optimizer step."""
-    peak_memory: Whole
-    budget: Whole
-    comm_bytes: Whole
+    peak_memory: Natural
+    budget: Natural
+    comm_bytes: Natural
     gap: Unbounded
     status: str
     """``"optimal"``, ``"time limit"``, or ``"feasible"`` where the search ended short of a proof."""
@@ -203,7 +203,7 @@ class PlanRecord:
     """(step time, peak memory) of each manual strategy, where they were compared; ``None`` if it does not fit."""
     measured_step_time: NotNegative | None = None
     """``None`` unless the plan was timed on a real mesh."""
-    host_activations: Whole = 0
+    host_activations: Natural = 0
     """The part of ``host_memory`` that is saved activations."""
 
     @property

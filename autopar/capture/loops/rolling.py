@@ -21,7 +21,7 @@ from autopar.capture.python.state import PythonState
 from autopar.capture.recorder import Recorder
 from autopar.capture.symbols import Symbols
 
-Site: TypeAlias = tuple[CodeType, int]
+LoopSite: TypeAlias = tuple[CodeType, int]
 """Where a loop's ``range`` is called."""
 
 _FEWEST_STEPS = 16
@@ -32,11 +32,13 @@ _logger = logging.getLogger("autopar")
 class Loops:
     """``failures`` counts the earlier traces that each loop has ended."""
 
-    def __init__(self, recorder: Recorder, symbols: Symbols, state: PythonState, failures: Mapping[Site, int]) -> None:
+    def __init__(
+        self, recorder: Recorder, symbols: Symbols, state: PythonState, failures: Mapping[LoopSite, int]
+    ) -> None:
         self._recorder, self._symbols, self._state, self._failures = recorder, symbols, state, failures
         self._is_inside = False
-        self._graphs: dict[fx.Graph, Site] = {}
-        self.failed: Site | None = None
+        self._graphs: dict[fx.Graph, LoopSite] = {}
+        self.failed: LoopSite | None = None
 
     def stand_in(self, is_tracing: Callable[[], bool]) -> type:
         def call(_: type, *args: Any) -> Any:
@@ -55,7 +57,7 @@ class Loops:
         return self._indices(numbers, frame, site, statement)
 
     def _indices(
-        self, numbers: range, frame: FrameType, site: Site, statement: Statement
+        self, numbers: range, frame: FrameType, site: LoopSite, statement: Statement
     ) -> Generator[Any, None, None]:
         give_up, margin = partial(self._give_up, site), self._failures.get(site, 0)
         *first, rest = runs = [
@@ -89,7 +91,7 @@ class Loops:
         step.call()
         yield from numbers[rest.numbers.stop :]
 
-    def _give_up(self, site: Site, reason: str) -> NoReturn:
+    def _give_up(self, site: LoopSite, reason: str) -> NoReturn:
         if self.failed is None:
             _logger.debug("A loop in %s is not traced as one operator: %s", site[0].co_name, reason)
             self.failed = site
@@ -103,6 +105,6 @@ class Loops:
         if self.failed is not None:
             raise Unroll
 
-    def blame(self, graph: fx.Graph | None) -> Site | None:
+    def blame(self, graph: fx.Graph | None) -> LoopSite | None:
         """The loop to trace otherwise next time, given the graph of a tensor that was used outside it, if any."""
         return self.failed or self._graphs.get(graph)  # type: ignore[arg-type]

@@ -19,7 +19,7 @@ from autopar.ir.layout.spec import empty_shape
 from autopar.job.comm import offload
 from autopar.job.comm.lanes import Axes, Lanes, Thread
 from autopar.job.comm.messages import Messages, Wait
-from autopar.job.comm.pieces import Cut, fresh_copy, is_dense, piece, piece_shape
+from autopar.job.comm.pieces import KnownCut, fresh_copy, is_dense, piece, piece_shape
 from autopar.job.comm.transfer import Pending, Transfer
 from autopar.job.comm.transports.channel import Channel
 from autopar.job.comm.transports.mail import MessageShapes
@@ -65,7 +65,13 @@ class Comm:
         return self
 
     def move(
-        self, x: Tensor, kind: Kind, axis: int, join: Cut | Held | None, part: Cut | Held | None, lane: str = "main"
+        self,
+        x: Tensor,
+        kind: Kind,
+        axis: int,
+        join: KnownCut | Held | None,
+        part: KnownCut | Held | None,
+        lane: str = "main",
     ) -> Tensor:
         """One step of the layout converter. The result is contiguous; only a slice or drop may be a view of ``x``."""
         x = x.detach() if x.requires_grad else x

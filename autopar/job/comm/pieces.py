@@ -13,11 +13,11 @@ from autopar.base.compat.distributed import views_like
 from autopar.base.compat.tensors import copy_each_
 from autopar.ir.layout.sizes import piece_length, piece_start
 
-Cut: TypeAlias = tuple[int, int, int, int]
+KnownCut: TypeAlias = tuple[int, int, int, int]
 """(dim, outer, size, inner), as in ``layout.convert.Cut``, with every size known."""
 
 
-def piece(whole: Tensor, cut: Cut, count: int, index: int) -> Tensor:
+def piece(whole: Tensor, cut: KnownCut, count: int, index: int) -> Tensor:
     """A view of piece ``index`` of ``count``. An outer factor other than 1 gets a dimension of its own."""
     dim, outer, size, inner = cut
     if outer != 1:
@@ -25,7 +25,7 @@ def piece(whole: Tensor, cut: Cut, count: int, index: int) -> Tensor:
     return whole.narrow(dim, piece_start(size, count, index) * inner, piece_length(size, count, index) * inner)
 
 
-def all_pieces(whole: Tensor, cut: Cut, count: int) -> Sequence[Tensor]:
+def all_pieces(whole: Tensor, cut: KnownCut, count: int) -> Sequence[Tensor]:
     """Each ``piece``, in one call."""
     dim, outer, size, inner = cut
     if outer != 1:
@@ -43,24 +43,24 @@ def shaped_like(x: Tensor, other: Tensor) -> Tensor:
     return x if x.ndim == other.ndim else x.view(other.shape)
 
 
-def piece_shape(shape: Sequence[int], cut: Cut, count: int, index: int) -> tuple[int, ...]:
+def piece_shape(shape: Sequence[int], cut: KnownCut, count: int, index: int) -> tuple[int, ...]:
     dim, outer, size, inner = cut
     return (*shape[:dim], outer * _lengths(size, inner, count)[index], *shape[dim + 1 :])
 
 
-def whole_shape(shape: Sequence[int], cut: Cut) -> tuple[int, ...]:
+def whole_shape(shape: Sequence[int], cut: KnownCut) -> tuple[int, ...]:
     dim, outer, size, inner = cut
     return (*shape[:dim], outer * size * inner, *shape[dim + 1 :])
 
 
-def crossing(whole: Tensor, cut: Cut, other: Cut, count: int, index: int) -> Tensor:
+def crossing(whole: Tensor, cut: KnownCut, other: KnownCut, count: int, index: int) -> Tensor:
     """``piece``, with the outer factor of ``other`` set apart too: both ends of an all-to-all see the same shape."""
     view = piece(whole, cut, count, index)
     dim, outer = other[0] + (cut[0] < other[0] and cut[1] != 1), other[1]
     return view if outer == 1 else view.unflatten(dim, (outer, view.shape[dim] // max(outer, 1)))
 
 
-def is_outermost(shape: Sequence[int], cut: Cut) -> bool:
+def is_outermost(shape: Sequence[int], cut: KnownCut) -> bool:
     """Whether each piece of a contiguous tensor is one run of memory."""
     return cut[1] == 1 and all(size == 1 for size in shape[: cut[0]])
 

@@ -15,7 +15,7 @@ from pydantic import BeforeValidator
 
 from autopar.base import serialization
 from autopar.base.errors import OptionError
-from autopar.base.serialization import Count, Positive, Share, Whole
+from autopar.base.serialization import Count, Natural, Positive, Proportion
 from autopar.job.hardware.parts import Axis, Kernels, Network
 from autopar.job.hardware.presets import PRESETS
 
@@ -34,7 +34,7 @@ class ClusterRecord:
     name: str
     shape: tuple[Count, ...]
     device_type: Annotated[Literal["cuda", "cpu"], BeforeValidator(lambda word: str(word).strip().lower())]
-    memory: Whole
+    memory: Natural
     """The bytes that one rank can use, after a margin."""
     kernels: Kernels
     network: Network
@@ -44,11 +44,11 @@ class ClusterRecord:
     """Between a device and pinned host memory."""
     host_memory_bandwidth: Positive
     """What a rank's optimizer on the CPU achieves, unless the host's memory is the limit."""
-    overlap: Share
+    overlap: Proportion
     """The share of background traffic that hides behind compute."""
     launches_in_order: bool = True
     """A rank's collectives start in the order of their launches, whatever their streams, as autopar asks of NCCL."""
-    host_memory: Whole | None = None
+    host_memory: Natural | None = None
     """A rank's share of its host's memory, after a margin. Files before version 3 set no limit."""
     host_total_bandwidth: Positive | None = None
     """What a host's memory gives to the optimizers and links of all its ranks together. ``None`` sets no limit."""

@@ -7,15 +7,17 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from autopar.job.comm.pieces import Cut, piece, piece_shape
+from autopar.job.comm.pieces import KnownCut, piece, piece_shape
 
 
-def take_tile(whole: Tensor, cut: Cut, count: int, index: int) -> Tensor:
+def take_tile(whole: Tensor, cut: KnownCut, count: int, index: int) -> Tensor:
     """Contiguous, as after any conversion: some kernels take that for granted of a norm's statistics."""
     return piece(whole, cut, count, index).contiguous().view(piece_shape(whole.shape, cut, count, index))
 
 
-def put_tile(tile: Tensor, so_far: Tensor | None, shape: Sequence[int], cut: Cut, count: int, index: int) -> Tensor:
+def put_tile(
+    tile: Tensor, so_far: Tensor | None, shape: Sequence[int], cut: KnownCut, count: int, index: int
+) -> Tensor:
     """The result has the tile's order of dimensions in memory, so a view of it stays one."""
     if so_far is None:
         order = sorted(range(tile.ndim), key=lambda dim: dim if tile.is_contiguous() else -tile.stride()[dim])

@@ -18,7 +18,7 @@ from autopar.ir.graph import TensorMeta
 from autopar.ir.layout.sizes import Size
 
 KernelKind: TypeAlias = Literal["matmul", "attention", "convolution", "memory"]
-View = TypeVar("View")
+Parsed = TypeVar("Parsed")
 
 
 class RuntimeArg(Enum):
@@ -111,11 +111,11 @@ class Expansion:
 
 
 @dataclass(frozen=True, eq=False)
-class Algorithm(Generic[View]):
+class Algorithm(Generic[Parsed]):
     """It reconciles the axes that split one of ``merges``, or both letters of ``pair`` at once."""
 
     name: str
-    expand: Callable[[View, Expansion], Sequence[PartResult | None]]
+    expand: Callable[[Parsed, Expansion], Sequence[PartResult | None]]
     """Adds the parts, and returns the call's results. It runs on every rank, also one whose pieces are empty."""
     merges: Sequence[str] = ()
     """Letters that only this algorithm splits. A result without such a letter comes out complete, not partial."""
@@ -128,5 +128,5 @@ class Algorithm(Generic[View]):
     """The letter of the pair that must be a layer's own dimension of weights, while the other is no weight's."""
     whole: Mapping[int, Sequence[str]] = field(default_factory=dict)
     """For a tensor, counting operands and then results: letters of the pair that reconciled axes leave whole in it."""
-    accepts: Callable[[View], bool] | None = None
+    accepts: Callable[[Parsed], bool] | None = None
     """Whether it can run an option. It is asked with the first rank's view."""

@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import TypeAlias
 
-Widths: TypeAlias = tuple[int, ...]
+RoundedWidths: TypeAlias = tuple[int, ...]
 
 _SIZES_PER_DOUBLING = (4, 8, 16)
 _LEAST_STEP = 64
@@ -31,11 +31,11 @@ def rounded_width(width: int, rows: int, sizes_per_doubling: int) -> int:
 
 class Rounding:
     def __init__(self) -> None:
-        self._uses: dict[Widths, int] = {}
-        self._missed: defaultdict[Widths, float] = defaultdict(float)
+        self._uses: dict[RoundedWidths, int] = {}
+        self._missed: defaultdict[RoundedWidths, float] = defaultdict(float)
         """The steps that each size would have saved so far."""
 
-    def choices(self, least: Sequence[int], rows: int) -> list[Widths]:
+    def choices(self, least: Sequence[int], rows: int) -> list[RoundedWidths]:
         """For one call, best first."""
         sizes = [tuple(rounded_width(width, rows, count) for width in least) for count in _SIZES_PER_DOUBLING]
         enough = sorted((size for size in self._uses if all(map(operator.ge, size, least))), key=sum)
@@ -47,7 +47,7 @@ class Rounding:
         self._uses[best] = self._uses.get(best, 0) + 1
         return [best, sizes[-1]]
 
-    def _repaying(self, sizes: Sequence[Widths], nearest: Widths) -> Widths:
+    def _repaying(self, sizes: Sequence[RoundedWidths], nearest: RoundedWidths) -> RoundedWidths:
         price = _LEAST_GAIN if sum(self._uses.values()) < _WARM_UP_CALLS else _STEPS_TO_RECORD
         if len(self._uses) < _MOST_SIZES:
             for size in dict.fromkeys(sizes):

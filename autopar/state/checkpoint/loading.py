@@ -38,11 +38,11 @@ class CheckedLoad:
     """Restores everything but the model's tensors, and returns ``extra``."""
 
 
-Check = Callable[[Path, ModelTensors, list[Optimizer], bool], CheckedLoad]
+FolderCheck = Callable[[Path, ModelTensors, list[Optimizer], bool], CheckedLoad]
 
 
 def check_and_load(
-    check: Check, path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers, strict: bool
+    check: FolderCheck, path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers, strict: bool
 ) -> Any:
     """``check`` reads what the folder holds, on each rank alone. Returns the folder's ``extra``."""
     source, weights, what = checked_path(path), ModelTensors(model), f"load {path}"

@@ -23,11 +23,11 @@ from autopar.state.tensors.interface import custom_split, global_shape
 _KEPT_SETTINGS = ("fused", "foreach", "capturable", "param_names")
 """These describe the present job, not the training run."""
 
-Names = Mapping[int, str]
+ParameterNames = Mapping[int, str]
 """Each of the model's parameters' first name, by ``id``."""
 
 
-def describe(optimizer: Optimizer, names: Names, place: str, add_tensor: Callable[[str, Tensor], str]) -> Any:
+def describe(optimizer: Optimizer, names: ParameterNames, place: str, add_tensor: Callable[[str, Tensor], str]) -> Any:
     rest = {key: value for key, value in optimizer.state_dict().items() if key != KEY}
     state, groups = dict(rest.pop("state")), []
     by_name: dict[str, Any] = {}
@@ -39,7 +39,7 @@ def describe(optimizer: Optimizer, names: Names, place: str, add_tensor: Callabl
     return encode(record, place, add_tensor)
 
 
-def check(optimizer: Optimizer, names: Names, record: dict[str, Any]) -> None:
+def check(optimizer: Optimizer, names: ParameterNames, record: dict[str, Any]) -> None:
     if record["class"] != (kind := type(innermost(optimizer)).__name__):
         raise CheckpointError(f"It holds the state of {record['class']}, and the optimizer is {kind}.")
     ours, theirs = _members(optimizer, names), [group["params"] for group in record["groups"]]
@@ -51,7 +51,7 @@ def check(optimizer: Optimizer, names: Names, record: dict[str, Any]) -> None:
             raise CheckpointError(f"{name!r} is in the optimizer's group {number} {side}.")
 
 
-def restore(optimizer: Optimizer, names: Names, record: dict[str, Any], checkpoint: CheckpointReader) -> None:
+def restore(optimizer: Optimizer, names: ParameterNames, record: dict[str, Any], checkpoint: CheckpointReader) -> None:
     parameters, members = parameters_of(optimizer), _members(optimizer, names)
     numbers = {name: number for number, name in enumerate(name for group in members for name in group)}
     groups = decode(record["groups"], checkpoint.whole)
@@ -100,7 +100,7 @@ def _fits(present: Any, parameter: Tensor, dtype: torch.dtype) -> bool:
     return is_alike and (present.shape, present.dtype, present.device) == (parameter.shape, dtype, parameter.device)
 
 
-def _members(optimizer: Optimizer, names: Names) -> list[list[str]]:
+def _members(optimizer: Optimizer, names: ParameterNames) -> list[list[str]]:
     """The names in each group. Parameters from outside the model are numbered."""
     strangers = [id(parameter) for parameter in parameters_of(optimizer) if id(parameter) not in names]
     known = {**names, **{identity: f"#{number}" for number, identity in enumerate(strangers)}}

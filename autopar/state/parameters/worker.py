@@ -23,7 +23,7 @@ from autopar.ir.residency import STREAMED_PIECES
 from autopar.job.comm.communicator import Comm
 from autopar.job.comm.offload import update_threads
 
-Task = Callable[[], object]
+HostWork = Callable[[], object]
 Pieces = list[Tensor]
 _LAUNCHED_PIECES = 8
 """How far the link's thread runs ahead of the device. A task with a lower place that comes later waits for these."""
@@ -37,10 +37,10 @@ class _Worker:
         os.register_at_fork(before=self.join, after_in_child=self._start)
 
     def _start(self) -> None:
-        self._tasks: PriorityQueue[tuple[float, int, Task, bool, threading.Event]] = PriorityQueue()
+        self._tasks: PriorityQueue[tuple[float, int, HostWork, bool, threading.Event]] = PriorityQueue()
         self._thread = ThreadPoolExecutor(1, "autopar update")
 
-    def submit(self, task: Task, place: float) -> threading.Event:
+    def submit(self, task: HostWork, place: float) -> threading.Event:
         done = threading.Event()
         self._tasks.put((place, next(self._numbers), task, torch.is_inference_mode_enabled(), done))
         self._thread.submit(self._run_next)
@@ -65,7 +65,7 @@ class _Worker:
 _cores, _link, _ends = _Worker(), _Worker(), _Worker()
 
 
-def submit(task: Task, place: float, comm: Comm, after: threading.Event | None = None) -> threading.Event:
+def submit(task: HostWork, place: float, comm: Comm, after: threading.Event | None = None) -> threading.Event:
     """Queue work for the host's cores, ahead of that with higher places. The event marks its end."""
     threads = update_threads(comm.lanes)
 
@@ -81,7 +81,7 @@ def submit(task: Task, place: float, comm: Comm, after: threading.Event | None =
     return _cores.submit(run, place)
 
 
-def submit_to_link(task: Task, place: float, comm: Comm) -> threading.Event:
+def submit_to_link(task: HostWork, place: float, comm: Comm) -> threading.Event:
     """The same for copies to the host and for ``through_device``, which follow the current stream's work.
 
     The link's thread only launches them. Python is slow beside the host's update, and the link must not wait for it.
@@ -110,7 +110,7 @@ class _LinkStreams:
         self._loaded: deque[Pieces] = deque()
         self._launching = threading.Lock()
 
-    def launch(self, task: Task, ready: torch.cuda.Event, end: torch.cuda.Event) -> None:
+    def launch(self, task: HostWork, ready: torch.cuda.Event, end: torch.cuda.Event) -> None:
         torch.cuda.set_device(self._loads.device)
         torch.cuda.set_stream(self._stores)
         ready.wait(self._loads)
@@ -123,7 +123,7 @@ class _LinkStreams:
                 raise
         end.record(self._stores)
 
-    def finish(self, task: Task, launched: threading.Event, end: torch.cuda.Event) -> None:
+    def finish(self, task: HostWork, launched: threading.Event, end: torch.cuda.Event) -> None:
         """Until then, ``task`` keeps the tensors that the device uses. The last task frees the pieces."""
         torch.cuda.set_device(self._loads.device)
         launched.wait()

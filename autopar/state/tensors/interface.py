@@ -23,7 +23,7 @@ from autopar.state.tensors.placements import is_storage_layout, layout_of
 from autopar.state.tensors.whole.ranks import before_use
 from autopar.state.tensors.whole.tensor import Whole, WholeDTensor, install
 
-Where = DeviceMesh | dist.ProcessGroup | None
+MeshOrGroup = DeviceMesh | dist.ProcessGroup | None
 _LAYOUT_NOTES = ("_autopar_spelling", "_autopar_split")
 _group_meshes: weakref.WeakKeyDictionary[Any, DeviceMesh] = weakref.WeakKeyDictionary()
 
@@ -34,7 +34,7 @@ class CustomSplit(NamedTuple):
     shape: tuple[int, ...]
 
 
-def distribute_tensor(tensor: Tensor, mesh: Where, spec: ShardingSpec | str) -> DTensor:
+def distribute_tensor(tensor: Tensor, mesh: MeshOrGroup, spec: ShardingSpec | str) -> DTensor:
     """This rank's part of ``tensor``, which is equal on all ranks, as a ``DTensor`` on the mesh's device."""
     mesh = as_mesh(mesh)
     if isinstance(_checked(tensor), DTensor) and tensor.device_mesh == mesh:  # type: ignore[attr-defined]
@@ -77,17 +77,17 @@ def is_sharded(tensor: Tensor) -> bool:
     return custom_split(tensor) is not None
 
 
-def shard_rowwise(tensor: Tensor, mesh: Where = None) -> DTensor:
+def shard_rowwise(tensor: Tensor, mesh: MeshOrGroup = None) -> DTensor:
     """The first dimension split over all axes of a mesh, a process group or the world."""
     return _shard_along(tensor, mesh, 0)
 
 
-def shard_colwise(tensor: Tensor, mesh: Where = None) -> DTensor:
+def shard_colwise(tensor: Tensor, mesh: MeshOrGroup = None) -> DTensor:
     """The last dimension split over all axes of a mesh, a process group or the world."""
     return _shard_along(tensor, mesh, -1)
 
 
-def from_local(local: Tensor, mesh: Where, spec: ShardingSpec | str, shape: Sequence[int]) -> DTensor:
+def from_local(local: Tensor, mesh: MeshOrGroup, spec: ShardingSpec | str, shape: Sequence[int]) -> DTensor:
     """The tensor of global ``shape`` of which this rank already holds ``local``. A contiguous shard is not copied."""
     mesh, shape = as_mesh(mesh), tuple(shape)
     layout = _checked_spec(spec, shape, mesh)
@@ -110,7 +110,7 @@ def shard_with(tensor: Tensor, shard: Callable[[Tensor], Tensor], gather: Callab
 
 
 def sharded_parameter(
-    tensor: Tensor, mesh: Where = None, spec: ShardingSpec | str | None = None, *, requires_grad: bool = True
+    tensor: Tensor, mesh: MeshOrGroup = None, spec: ShardingSpec | str | None = None, *, requires_grad: bool = True
 ) -> nn.Parameter:
     """A parameter from a sharded tensor, or from a whole one with a ``mesh`` and a ``spec``."""
     if spec is not None:
@@ -153,7 +153,7 @@ def global_shape(tensor: Tensor) -> tuple[int, ...]:
     return split.shape if split else tuple(tensor.shape)
 
 
-def as_mesh(where: Where) -> DeviceMesh:
+def as_mesh(where: MeshOrGroup) -> DeviceMesh:
     if where is None:
         return init_mesh(dist.get_world_size()) if dist.is_initialized() else init_mesh()
     if not isinstance(where, dist.ProcessGroup):
@@ -219,7 +219,7 @@ def _wrap(local: Tensor, mesh: DeviceMesh, spec: ShardingSpec, shape: Sequence[i
     return wrap(local, mesh, spec, shape)
 
 
-def _shard_along(tensor: Tensor, where: Where, dim: int) -> DTensor:
+def _shard_along(tensor: Tensor, where: MeshOrGroup, dim: int) -> DTensor:
     if _checked(tensor).ndim == 0:
         raise OptionError("A tensor without dimensions cannot be split. Use distribute_tensor(tensor, mesh, '').")
     mesh = as_mesh(where)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from autopar.job.comm.pieces import Cut
+from autopar.job.comm.pieces import KnownCut
 
 
 class Channel(ABC):
@@ -22,11 +22,11 @@ class Channel(ABC):
     index: int
 
     @abstractmethod
-    def all_gather(self, xs: list[Tensor], joins: Sequence[Cut], wire: torch.dtype) -> list[Tensor]: ...
+    def all_gather(self, xs: list[Tensor], joins: Sequence[KnownCut], wire: torch.dtype) -> list[Tensor]: ...
 
     @abstractmethod
     def reduce_scatter(
-        self, xs: list[Tensor], parts: Sequence[Cut], wire: torch.dtype, dtype: torch.dtype
+        self, xs: list[Tensor], parts: Sequence[KnownCut], wire: torch.dtype, dtype: torch.dtype
     ) -> list[Tensor]: ...
 
     @abstractmethod
@@ -37,7 +37,7 @@ class Channel(ABC):
 
     @abstractmethod
     def all_to_all(
-        self, xs: list[Tensor], joins: Sequence[Cut], parts: Sequence[Cut], wire: torch.dtype
+        self, xs: list[Tensor], joins: Sequence[KnownCut], parts: Sequence[KnownCut], wire: torch.dtype
     ) -> list[Tensor]: ...
 
     @abstractmethod

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from autopar.ir.layout.sizes import piece_length
 from autopar.job.comm.pieces import (
-    Cut,
+    KnownCut,
     copy_each,
     crossing,
     fresh_copy,
@@ -38,7 +38,7 @@ class PackedChannel(Channel):
     def __init__(self, group: Group) -> None:
         self.count, self.index, self._group = group.count, group.index, group
 
-    def all_gather(self, xs: list[Tensor], joins: Sequence[Cut], wire: torch.dtype) -> list[Tensor]:
+    def all_gather(self, xs: list[Tensor], joins: Sequence[KnownCut], wire: torch.dtype) -> list[Tensor]:
         shapes = [whole_shape(x.shape, cut) for x, cut in zip(xs, joins, strict=True)]
         packs, widths = self._packs(shapes, joins, wire), self._widths(shapes, joins)
         buffers = [xs[0].new_empty((self.count, sum(_of(widths, pack))), dtype=wire) for pack in packs]
@@ -67,7 +67,7 @@ class PackedChannel(Channel):
         return [results[number] for number in range(len(shapes))]
 
     def reduce_scatter(
-        self, xs: list[Tensor], parts: Sequence[Cut], wire: torch.dtype, dtype: torch.dtype
+        self, xs: list[Tensor], parts: Sequence[KnownCut], wire: torch.dtype, dtype: torch.dtype
     ) -> list[Tensor]:
         wholes, scale = [x.shape for x in xs], self._scale(xs, wire)
         packs, widths = self._packs(wholes, parts, wire), self._widths(wholes, parts)
@@ -111,7 +111,7 @@ class PackedChannel(Channel):
         return [results[number] for number in range(len(shapes))]
 
     def all_to_all(
-        self, xs: list[Tensor], joins: Sequence[Cut], parts: Sequence[Cut], wire: torch.dtype
+        self, xs: list[Tensor], joins: Sequence[KnownCut], parts: Sequence[KnownCut], wire: torch.dtype
     ) -> list[Tensor]:
         shapes = [
             whole_shape(piece_shape(x.shape, part, self.count, self.index), join)
@@ -158,7 +158,7 @@ class PackedChannel(Channel):
         if buffer is not x and self.index != source:
             x.copy_(buffer)
 
-    def _packs(self, shapes: Sequence[Sequence[int]], cuts: Sequence[Cut], wire: torch.dtype) -> list[list[int]]:
+    def _packs(self, shapes: Sequence[Sequence[int]], cuts: Sequence[KnownCut], wire: torch.dtype) -> list[list[int]]:
         """The tensors that share each buffer. All ranks find the same."""
         packs: list[list[int]] = [[]]
         for number, (shape, cut) in enumerate(zip(shapes, cuts, strict=True)):
@@ -174,18 +174,18 @@ class PackedChannel(Channel):
         narrowed = wire == torch.float16 and any(x.dtype != wire for x in xs)
         return 1 << (self.count.bit_length() - 1) // 2 if narrowed else 1
 
-    def _widths(self, shapes: Sequence[Sequence[int]], cuts: Sequence[Cut], rank: int = 0) -> list[int]:
+    def _widths(self, shapes: Sequence[Sequence[int]], cuts: Sequence[KnownCut], rank: int = 0) -> list[int]:
         return [math.prod(piece_shape(s, cut, self.count, rank)) for s, cut in zip(shapes, cuts, strict=True)]
 
-    def _counts(self, shapes: Sequence[Sequence[int]], cuts: Sequence[Cut]) -> list[int]:
+    def _counts(self, shapes: Sequence[Sequence[int]], cuts: Sequence[KnownCut]) -> list[int]:
         return [sum(self._widths(shapes, cuts, rank)) for rank in range(self.count)]
 
-    def _lies_in_rows(self, xs: Sequence[Tensor], cuts: Sequence[Cut], wire: torch.dtype) -> bool:
+    def _lies_in_rows(self, xs: Sequence[Tensor], cuts: Sequence[KnownCut], wire: torch.dtype) -> bool:
         x, cut = xs[0], cuts[0]
         return len(xs) == 1 and is_dense(x, wire) and is_outermost(x.shape, cut) and cut[2] % self.count == 0
 
     def _pack(
-        self, xs: Sequence[Tensor], cuts: Sequence[Cut], widths: list[int], wire: torch.dtype, scale: int
+        self, xs: Sequence[Tensor], cuts: Sequence[KnownCut], widths: list[int], wire: torch.dtype, scale: int
     ) -> Tensor:
         rows = xs[0].new_empty((self.count, sum(widths)), dtype=wire)
         for x, cut, columns in zip(xs, cuts, rows.split(widths, dim=1), strict=True):
@@ -195,7 +195,7 @@ class PackedChannel(Channel):
                 _copy([target], [source], scale)
         return rows
 
-    def _pairs(self, whole: Tensor, cut: Cut, columns: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    def _pairs(self, whole: Tensor, cut: KnownCut, columns: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Matching views of a tensor and of its columns: one pair for all full pieces, and one for a short piece."""
         if not whole.numel():
             return
@@ -210,7 +210,7 @@ class PackedChannel(Channel):
             last = opened.narrow(dim + 1, full * length * inner, short * inner)
             yield last, columns[full, : last.numel()].view(last.shape)
 
-    def _by_rank(self, xs: Sequence[Tensor], cuts: Sequence[Cut], others: Sequence[Cut]) -> list[Tensor]:
+    def _by_rank(self, xs: Sequence[Tensor], cuts: Sequence[KnownCut], others: Sequence[KnownCut]) -> list[Tensor]:
         """Views of all pieces, in the order in which they travel."""
         if len(xs) == 1 and xs[0].numel() and cuts[0][2] % self.count == 0:
             dim, outer, size, inner = cuts[0]

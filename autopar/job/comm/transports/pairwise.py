@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from autopar.job.comm.pieces import (
-    Cut,
+    KnownCut,
     all_pieces,
     batches,
     copy_each,
@@ -43,7 +43,7 @@ class PairwiseChannel(Channel):
         others = [(self.index + step) % self.count for step in range(1, self.count)]
         self._links = {other: host.link(members[other]) for other in others}
 
-    def all_gather(self, xs: list[Tensor], joins: Sequence[Cut], wire: torch.dtype) -> list[Tensor]:
+    def all_gather(self, xs: list[Tensor], joins: Sequence[KnownCut], wire: torch.dtype) -> list[Tensor]:
         results = [x.new_empty(whole_shape(x.shape, cut), dtype=wire) for x, cut in zip(xs, joins, strict=True)]
         targets = self._pieces(results, joins)
         own = [shaped_like(x, target) for x, target in zip(xs, targets[self.index], strict=True)]
@@ -51,7 +51,7 @@ class PairwiseChannel(Channel):
         return results
 
     def reduce_scatter(
-        self, xs: list[Tensor], parts: Sequence[Cut], wire: torch.dtype, dtype: torch.dtype
+        self, xs: list[Tensor], parts: Sequence[KnownCut], wire: torch.dtype, dtype: torch.dtype
     ) -> list[Tensor]:
         sources = self._pieces(xs, parts)
         results = [
@@ -82,7 +82,7 @@ class PairwiseChannel(Channel):
         return results
 
     def all_to_all(
-        self, xs: list[Tensor], joins: Sequence[Cut], parts: Sequence[Cut], wire: torch.dtype
+        self, xs: list[Tensor], joins: Sequence[KnownCut], parts: Sequence[KnownCut], wire: torch.dtype
     ) -> list[Tensor]:
         results, sources, targets = [], [], []
         for x, join, part in zip(xs, joins, parts, strict=True):
@@ -145,7 +145,7 @@ class PairwiseChannel(Channel):
                 self._links[other].post(_at(sent[other], number), _at(filled[other], number), wire)
             yield number, others
 
-    def _pieces(self, xs: Sequence[Tensor], cuts: Sequence[Cut]) -> ByRank:
+    def _pieces(self, xs: Sequence[Tensor], cuts: Sequence[KnownCut]) -> ByRank:
         return list(zip(*(all_pieces(x, cut, self.count) for x, cut in zip(xs, cuts, strict=True)), strict=True))
 
     def _batches(self, views: ByRank, wire: torch.dtype) -> list[Batches]:

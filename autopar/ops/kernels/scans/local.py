@@ -17,7 +17,7 @@ from autopar.base.compat.operators import autograd_inside_kernel
 from autopar.base.compat.tracing import disable_dispatch_modes
 from autopar.ops.kernels.scans.chunked import CHUNK, Scan, in_chunks
 
-Kernel = Callable[[Scan], tuple[Tensor, Tensor]]
+ScanKernel = Callable[[Scan], tuple[Tensor, Tensor]]
 
 _LEAST_DECAY = -40.0
 """The library subtracts running sums, which must be finite. This leaves 4e-18 of the state."""
@@ -25,7 +25,7 @@ _TOLERANCE = 0.03
 """Of a result's norm. Rounding to bf16 makes about a fifth of it."""
 _VANISHING = 2.0**-40
 _TUNED_POSITIONS = 8192
-_KERNELS: dict[tuple[Any, ...], Kernel] = {}
+_KERNELS: dict[tuple[Any, ...], ScanKernel] = {}
 
 
 def run(scan: Scan) -> tuple[Tensor, Tensor]:
@@ -102,7 +102,7 @@ def _keywords(scan: Scan) -> dict[str, Any]:
     return {"g": decay, "scale": scan.scale, "initial_state": state, "output_final_state": True}
 
 
-def checked_kernel(scan: Scan) -> Kernel:
+def checked_kernel(scan: Scan) -> ScanKernel:
     """The library may be missing, and some of its kernels fail or go wrong with some cards and versions of Triton."""
     for kernel in (_plain_scan, _as_delta_rule) if scan.beta is None else (_delta_rule,):
         try:
@@ -120,14 +120,14 @@ def checked_kernel(scan: Scan) -> Kernel:
     return in_chunks
 
 
-def _agrees(kernel: Kernel, like: Scan) -> bool:
+def _agrees(kernel: ScanKernel, like: Scan) -> bool:
     """The library tunes its kernels on the first sizes that it sees, so those are the caller's."""
     generator = torch.Generator(like.value.device).manual_seed(0)
 
     def draw(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, device=like.value.device, dtype=torch.float32)
 
-    def results(kernel: Kernel) -> list[Tensor]:
+    def results(kernel: ScanKernel) -> list[Tensor]:
         with recording(sample) as leaves:
             found = kernel(leaves)
             found += gradients(found, leaves.tensors, (grad, state_grad))
