@@ -87,7 +87,8 @@ class PlanChooser:
             options = dataclasses.replace(options, tune=0)  # Layouts are settled, or it is a small part of a step.
         cache = self._cache(joint, request, options, timed_on=options.tune and hardware_key(comm))
         if not (plan := (self._on_first_rank(cache.load) or {}).get("")):
-            plan = own = planner.with_host_wait(self._calibrated_plan(joint, request, options), options)
+            found = self._calibrated_plan(joint, request, options)
+            plan = own = found if found == options.plan else planner.with_host_wait(found, options)
             if options.tune:
                 is_open = options.strategy == "auto" and options.plan is None
                 rivals = functools.partial(self._rivals, joint, request, options) if is_open else dict
