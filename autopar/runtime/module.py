@@ -148,6 +148,10 @@ class ParallelModule(Wrapper):
 
     state_dict = _delegate("state_dict")
     _load_from_state_dict = _delegate("_load_from_state_dict")
+    register_buffer = _delegate("register_buffer")
+    register_parameter = _delegate("register_parameter")
+    get_parameter = _delegate("get_parameter")
+    get_buffer = _delegate("get_buffer")
     register_state_dict_pre_hook = _delegate("register_state_dict_pre_hook")
     register_state_dict_post_hook = _delegate("register_state_dict_post_hook")
     register_load_state_dict_pre_hook = _delegate("register_load_state_dict_pre_hook")
@@ -184,9 +188,7 @@ class ParallelModule(Wrapper):
         return getattr(self.module, name, self._stats) if name == "stats" else getattr(self.module, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        is_ours = "module" not in vars(self) or name in vars(self) or hasattr(type(self), name)
-        is_mark = name.startswith("_") and not isinstance(value, nn.Module | Tensor)
-        if is_ours or (is_mark and not hasattr(self.module, name)):
+        if "module" not in vars(self) or name in vars(self) or hasattr(type(self), name):
             super().__setattr__(name, value)
         else:
             setattr(self.module, name, value)
@@ -200,7 +202,9 @@ class ParallelModule(Wrapper):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ParallelModule:
         """A collective call. The copy has the same options and storage, and is planned at its first call."""
-        return self._recompile(copy.deepcopy(self.module, memo))
+        twin = memo[id(self)] = self._recompile(copy.deepcopy(self.module, memo))
+        vars(twin).update(copy.deepcopy(calls.hook_tables(self), memo))
+        return twin
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         raise AutoparError(NOT_PICKLED)

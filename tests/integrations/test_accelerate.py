@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -77,6 +79,7 @@ def keeps_its_own_buffers():
     model = accelerator.prepare(Counting())
     for _ in range(2):
         accelerator.backward(model(torch.full((2, 4), 1.0 + dist.get_rank())))
+    copy.deepcopy(model)(torch.ones(2, 4))
     assert model.seen == 16 * (1 + dist.get_rank())
 
 

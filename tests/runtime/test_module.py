@@ -152,6 +152,9 @@ def test_it_stands_in_for_the_original():
 
 
 class Customised(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x) * getattr(self, "_scale", 1) + self.shift
+
     def load_state_dict(self, state):
         return super().load_state_dict({name.removeprefix("old."): value for name, value in state.items()})
 
@@ -161,16 +164,21 @@ class Customised(nn.Sequential):
 
 
 @ranks(2)
-def test_the_originals_overrides_items_and_state_hooks_count():
+def test_overrides_items_attributes_and_hooks_count_as_on_the_original():
     def script(module):
         torch.manual_seed(0)
         module[2] = nn.Linear(16, 3)
         del module[1]
+        module._scale = 3
+        module.register_buffer("shift", torch.ones(3))
+        module.register_parameter("plan", nn.Parameter(torch.ones(2)))
+        module.register_forward_hook(lambda _, inputs, output: 2 * output)
         assert module.requires_grad_(False) is module
         module.register_state_dict_post_hook(lambda _, state, *rest: state.update(extra=torch.ones(())))
         module.register_load_state_dict_pre_hook(lambda _, state, *rest: state.pop("extra"))
         module(data(6, 8)).square().sum().backward()
         module.load_state_dict({f"old.{name}": value * 2 for name, value in module.state_dict().items()})
+        return [copy.deepcopy(module)(data(6, 8)), module.get_parameter("plan")]
 
     on_both(*twins(Customised(*mlp())), script)
 

@@ -18,6 +18,10 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
+def hook_tables(module: nn.Module) -> dict[str, Any]:
+    return {name: table for name, table in vars(module).items() if "hook" in name}
+
+
 def in_functional_call() -> bool:
     """Whether ``torch.func.functional_call`` is running, and so may have put other tensors in a model."""
     return any(frame.f_globals is vars(nn.utils.stateless) for frame, _ in traceback.walk_stack(None))

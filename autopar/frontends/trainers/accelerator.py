@@ -78,7 +78,7 @@ class AttachedAccelerator(Accelerator):
             compiled = self.autopar.compile(model, self.device, self.num_processes, trains)
             if trains:
                 buffers = BufferSync(model, is_wanted=self.ddp_handler is None or self.ddp_handler.broadcast_buffers)
-                compiled.register_forward_pre_hook(lambda *_: buffers.start_step())
+                compiled.register_forward_pre_hook(buffers)
             self.autopar_models[id(model)] = compiled
             self._note_optimizers()
         return self.autopar_models[id(model)]

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +23,14 @@ class BufferSync:
         assert context is not None
         context.shares_buffers = is_wanted
         self._context, self._is_due = context, True
+
+    def __call__(self, *_: Any) -> None:
+        """As a hook before ``forward``."""
+        self.start_step()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Callable[..., None]:
+        """A copy of the model, such as an average, takes no steps."""
+        return lambda *_: None
 
     def start_step(self, may_reduce: bool = True) -> None:
         if self._is_due and self._context.shares_buffers and self._context.comm.size > 1:
