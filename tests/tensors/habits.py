@@ -308,6 +308,7 @@ def gradients_are_used_after_no_sync(wrap, rows):
         lambda: model.second.weight.square().sum().backward(),
         lambda: model.first.weight.grad.data.zero_(),
         lambda: optimizer.zero_grad(set_to_none=False),
+        lambda: (torch.inference_mode()(model.first.weight.grad.norm)(), loss_of(model, rows).backward()),
     )
     for number, use in enumerate(uses):
         optimizer.zero_grad(set_to_none=number % 2 == 0)

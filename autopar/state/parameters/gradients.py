@@ -132,7 +132,8 @@ class _GradientMark:
 
     def give_memory(self) -> None:
         if self.is_stand_in:
-            self.cell.local, self.is_stand_in = self.cell.local.clone(memory_format=torch.contiguous_format), False
+            with torch.inference_mode(False):
+                self.cell.local, self.is_stand_in = self.cell.local.clone(memory_format=torch.contiguous_format), False
 
 
 class Deferral:
@@ -201,7 +202,7 @@ class Deferral:
         cleared, self._zeroed = self.cleared() | (cleared or set()), set()
         if len(cleared) == len(self._held):
             self.sums.discard()
-        with torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad():
             for name, local in self.sums.flush().items():
                 if name not in cleared:
                     accumulate([self._held[name]], [local])
