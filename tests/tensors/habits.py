@@ -367,3 +367,13 @@ def a_layer_grows(wrap, rows):
     model.head.bias.data = model.second.bias.data[:2].clone()
     train(model, rows, optim.SGD(model.parameters(), lr=0.1))
     yield list(model.parameters())
+
+
+@habit
+def tied_weights_are_told_by_address(wrap, rows):
+    net = Net()
+    net.twin = nn.Linear(8, 7)
+    net.twin.weight = net.first.weight
+    model, _ = started(wrap, rows, net)
+    for tensors in (model.state_dict().values(), [p.data for _, p in model.named_parameters(remove_duplicate=False)]):
+        yield sum({x.data_ptr(): x.numel() for x in tensors}.values())

@@ -109,6 +109,10 @@ class WholeDTensor(Whole, CellTensor):  # type: ignore[misc]
     changes: ClassVar[int] = 0
     """A number that grows whenever a parameter is replaced, reshaped or stored another way."""
 
+    def data_ptr(self) -> int:
+        """Scripts tell tied weights by it, so only aliases share it. Like torch's own 0, it is no valid address."""
+        return id(self.cell) | 1 << 62
+
     def _set_data(self, value: Tensor) -> None:
         like: Any = self
         if value.shape != self.shape:
