@@ -17,6 +17,7 @@ import torch
 from torch import fx
 
 from autopar.ir.graph import Joint, TensorMeta
+from autopar.ir.interpret import reachable
 from autopar.ir.layout.sizes import Shape, divide
 from autopar.ops.rules.letters import aten
 from autopar.passes.editor import is_backward, value
@@ -127,12 +128,7 @@ def _terms_of(scores: fx.Node, hides: Hides) -> dict[fx.Node, None]:
 
 
 def _reached(start: fx.Node, arguments: Callable[[fx.Node], list[Any]]) -> dict[fx.Node, None]:
-    pending, seen = [start], dict[fx.Node, None]()
-    while pending:
-        if isinstance(node := pending.pop(), fx.Node) and node not in seen:
-            seen[node] = None
-            pending += arguments(node)
-    return seen
+    return dict.fromkeys(reachable([start], lambda node: (x for x in arguments(node) if isinstance(x, fx.Node))))
 
 
 def _is_factor(node: fx.Node, scores: Shape) -> bool:
