@@ -35,7 +35,7 @@ _PERIOD_S_PER_RANK = 0.025
 """Tallies are told so seldom that this costs under half a percent."""
 
 
-class _Call(enum.Enum):
+class _CallStatus(enum.Enum):
     NONE = enum.auto()
     COUNTED = enum.auto()
     EVALUATION = enum.auto()
@@ -64,7 +64,7 @@ class Meter:
         self._token_inputs: weakref.WeakKeyDictionary[CallKind, list[int]] = weakref.WeakKeyDictionary()
         self._updates: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
         self._step: _TimedStep | None = None
-        self._call, self._calls_in_update = _Call.NONE, 0
+        self._call, self._calls_in_update = _CallStatus.NONE, 0
         """The number of calls before the latest update."""
         self._started_s, self._waited_s = list(self._clock.totals_s), 0.0
         """The clock's totals and the host's waits at the start of the step."""
@@ -82,16 +82,16 @@ class Meter:
     def current_profiler(self) -> Profiler | None:
         if self.profiler:
             return self.profiler if self.profiler.is_on else None
-        step = None if self._call is _Call.EVALUATION else self._step
+        step = None if self._call is _CallStatus.EVALUATION else self._step
         return step.profiler if step and step.profiler and not self._clock.is_paused else None
 
     def begin_call(self, is_inference: bool) -> None:
         clock = self._clock
         if self.profiler:
             self.profiler.begin_call()
-        self._call, spent = _Call.COUNTED, Spent.OUTSIDE
+        self._call, spent = _CallStatus.COUNTED, Spent.OUTSIDE
         if self._calls_in_update and is_inference:
-            self._call, spent = _Call.EVALUATION, Spent.EVALUATING
+            self._call, spent = _CallStatus.EVALUATION, Spent.EVALUATING
             self._count_waits()
         spent = Spent.INSIDE if clock.open_calls else spent
         clock.open_calls += 1
@@ -106,7 +106,7 @@ class Meter:
     def met(self, call: Invocation[Any], shapes: Shapes | None) -> None:
         """``shapes`` are those of all ranks' inputs together, if they make one batch."""
         step, ranks = self._step, self._comm.size
-        if step is None or self._call is not _Call.COUNTED:
+        if step is None or self._call is not _CallStatus.COUNTED:
             return
         if ranks > 1 and self._comm.device.type == "cuda":
             self._clock.mark(Spent.MEETING)
@@ -124,24 +124,24 @@ class Meter:
         """``tokens`` are a packed call's real ones, and those with its padding."""
         if is_first and (self._options.backend == "inductor" or self._comm.device.type == "cuda"):
             self.note_compilation()  # Of kernels.
-        if self._step and self._call is _Call.COUNTED:
+        if self._step and self._call is _CallStatus.COUNTED:
             scale = 1.0 if shapes == planned else math.prod(shapes[0]) / max(math.prod(planned[0]), 1)
             each = plan.tokens / self._options.accumulation
             real, padded = (tokens[0] / each, tokens[1] / each) if tokens and each else (scale, scale)
             self._step.runs.append((plan, real, padded))
 
     def note_compilation(self) -> None:
-        if self._step and self._call is not _Call.EVALUATION:
+        if self._step and self._call is not _CallStatus.EVALUATION:
             self._step.has_compiled = True
 
     def end_call(self) -> None:
         self._clock.open_calls -= 1
-        if self._call is _Call.EVALUATION:
+        if self._call is _CallStatus.EVALUATION:
             self._clock.mark(Spent.EVALUATING)
             self._waited_s = self._host_waited_s()
         else:
             self._end_work()
-        self._call = _Call.NONE
+        self._call = _CallStatus.NONE
         self._clock.catch_up()
 
     def end_backward(self) -> None:
