@@ -407,8 +407,8 @@ def test_a_snapshot_on_the_cpu_is_a_copy_as_it_is_on_a_gpu():
     weight = next(model.parameters()).detach()
     (before,) = copies([weight])
     with mock.patch.object(Whole, "_is_of_gpus", lambda self: True):
-        snapshots = [weight.cpu(), weight.to("cpu"), weight.to(device="cpu"), weight.t().cpu().t()]
-        assert weight.to(weight.device) is weight and weight.cpu().numpy().flags.writeable
+        snapshots = [weight.cpu(), weight.to("cpu"), weight.to(device=torch.device("cpu")), weight.t().cpu().t()]
+        assert weight.to(weight.dtype) is weight and weight.cpu().numpy().flags.writeable
     ADAMW(model.parameters()).step()
     assert all(torch.equal(x, before) for x in copies(snapshots)) and not torch.equal(whole(weight), before)
 

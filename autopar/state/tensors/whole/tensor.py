@@ -71,9 +71,9 @@ class Whole:
         return moved.clone() if self._is_of_gpus() and moved is self else moved
 
     def to(self: Any, *args: Any, **kwargs: Any) -> Tensor:
-        """Likewise for "cpu". A ``torch.device`` may be the tensor's own, to which one process would not copy."""
+        """Likewise wherever the CPU is named."""
         moved = Tensor.to(self, *args, **kwargs)
-        is_named = any(type(arg) is str and arg == "cpu" for arg in (*args, kwargs.get("device")))
+        is_named = self.is_cpu and any(isinstance(arg, str | torch.device) for arg in (*args, kwargs.get("device")))
         return moved.clone() if is_named and self._is_of_gpus() and moved is self else moved
 
     def _is_of_gpus(self: Any) -> bool:
@@ -102,6 +102,21 @@ class WholeView(Whole, ViewTensor):  # type: ignore[misc]
         return copy.deepcopy(self).__reduce_ex__(protocol)
 
 
+class _NullAddress(int):
+    """Torch knows a tensor without memory by the address 0. Scripts know tied weights by equal addresses."""
+
+    owner: int
+
+    def __eq__(self, other: object) -> bool:
+        return self.owner == other.owner if isinstance(other, _NullAddress) else other == 0
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return self.owner
+
+
 class WholeDTensor(Whole, CellTensor):  # type: ignore[misc]
     """A ``DTensor`` in a storage layout that means the whole tensor to every operator."""
 
@@ -110,8 +125,9 @@ class WholeDTensor(Whole, CellTensor):  # type: ignore[misc]
     """A number that grows whenever a parameter is replaced, reshaped or stored another way."""
 
     def data_ptr(self) -> int:
-        """Scripts tell tied weights by it, so only aliases share it. Like torch's own 0, it is no valid address."""
-        return id(self.cell) | 1 << 62
+        address = _NullAddress()
+        address.owner = id(self.cell)
+        return address
 
     def _set_data(self, value: Tensor) -> None:
         like: Any = self
